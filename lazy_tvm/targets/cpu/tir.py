@@ -1,0 +1,389 @@
+"""A small imperative builder for vector TIR. The only module that touches TVM's internals.
+
+TVM's default passes treat floats as real numbers (``x - x`` becomes 0) and assume aligned,
+unaliased buffers. So we build TIR that is already lowered and hand it straight to TVM's LLVM
+code generator. Every operation is bound to a variable where it is written, so a `Register` is an
+ordinary SSA value.
+
+Note [Kernel calling convention]
+A kernel is a tvm-ffi function of ``(begin, end, pointers..., numbers...)``. Its work is cut into
+independent tasks and one call runs tasks ``begin`` to ``end``; the runtime spreads the calls over
+threads. TVM takes two `Memory` objects never to overlap, so an update in place must read and write
+through the same one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import struct
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+_excepthook = sys.excepthook
+import tvm  # noqa: E402
+from tvm import tirx  # noqa: E402
+from tvm.ir import Call, PointerType, PrimType  # noqa: E402
+
+sys.excepthook = _excepthook  # TVM's own hook ends child processes
+
+_WORDS_PER_ARGUMENT = 2  # a TVMFFIAny is a tag and a payload
+
+
+@functools.cache
+def _type(dtype: str, lanes: int = 1) -> Any:
+    return PrimType(dtype if lanes == 1 else f"{dtype}x{lanes}")
+
+
+@functools.cache
+def _intrinsic_id(name: str) -> Any:
+    return tirx.IntImm("uint32", tvm.target.codegen.llvm_lookup_intrinsic_id(name))
+
+
+class Register:
+    """A scalar or vector value. Operators broadcast scalars and follow C, not Python."""
+
+    __slots__ = ("dtype", "expr", "fn", "lanes")
+
+    def __init__(self, fn: Function, expr: Any, dtype: str, lanes: int) -> None:
+        self.fn, self.expr, self.dtype, self.lanes = fn, expr, dtype, lanes
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    def _binary(self, node: Any, a: Operand, b: Operand, dtype: str | None = None) -> Register:
+        x, y = self.fn.align(a, b)
+        return self.fn.bind(node(x.expr, y.expr), dtype or x.dtype, x.lanes)
+
+    def __add__(self, other: Operand) -> Register:
+        return self._binary(tirx.Add, self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Operand) -> Register:
+        return self._binary(tirx.Sub, self, other)
+
+    def __rsub__(self, other: Operand) -> Register:
+        return self._binary(tirx.Sub, other, self)
+
+    def __mul__(self, other: Operand) -> Register:
+        product = self._binary(tirx.Mul, self, other)
+        # The fence keeps LLVM from contracting a * b + c, which eager rounds twice.
+        return self.fn.intrinsic("arithmetic.fence", product) if self.is_float else product
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Register:
+        """Division; integers round toward zero, and a zero divisor ends the process."""
+        return self._binary(tirx.Div, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Register:
+        return self._binary(tirx.Div, other, self)
+
+    def __mod__(self, other: Operand) -> Register:
+        return self._binary(tirx.Mod, self, other)
+
+    def __neg__(self) -> Register:
+        return -0.0 - self if self.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Register:
+        return self._binary(tirx.And if self.dtype == "bool" else tirx.BitwiseAnd, self, other)
+
+    def __or__(self, other: Operand) -> Register:
+        return self._binary(tirx.Or if self.dtype == "bool" else tirx.BitwiseOr, self, other)
+
+    def __xor__(self, other: Operand) -> Register:
+        return self._binary(tirx.BitwiseXor, self, other)
+
+    def __invert__(self) -> Register:
+        node = tirx.Not if self.dtype == "bool" else tirx.BitwiseNot
+        return self.fn.bind(node(self.expr), self.dtype, self.lanes)
+
+    def __lshift__(self, other: Operand) -> Register:
+        return self._binary(tirx.LShift, self, other)
+
+    def __rshift__(self, other: Operand) -> Register:
+        return self._binary(tirx.RShift, self, other)
+
+    def __lt__(self, other: Operand) -> Register:
+        return self._binary(tirx.LT, self, other, "bool")
+
+    def __le__(self, other: Operand) -> Register:
+        return self._binary(tirx.LE, self, other, "bool")
+
+    def __gt__(self, other: Operand) -> Register:
+        return self._binary(tirx.GT, self, other, "bool")
+
+    def __ge__(self, other: Operand) -> Register:
+        return self._binary(tirx.GE, self, other, "bool")
+
+    def eq(self, other: Operand) -> Register:
+        return self._binary(tirx.EQ, self, other, "bool")
+
+    def ne(self, other: Operand) -> Register:
+        return ~self.eq(other)  # TVM's own != is false for NaN
+
+    def min(self, other: Operand) -> Register:
+        """The smaller; `other` if either is NaN, like the x86 instruction."""
+        return self._binary(tirx.Min, self, other)
+
+    def max(self, other: Operand) -> Register:
+        """The larger; `other` if either is NaN, like the x86 instruction."""
+        return self._binary(tirx.Max, self, other)
+
+    def cast(self, dtype: str) -> Register:
+        if dtype == self.dtype:
+            return self
+        return self.fn.bind(tirx.Cast(_type(dtype, self.lanes), self.expr), dtype, self.lanes)
+
+    def bitcast(self, dtype: str) -> Register:
+        if dtype == self.dtype:
+            return self
+        call = Call("tirx.reinterpret", [self.expr], ret_ty=_type(dtype, self.lanes))
+        return self.fn.bind(call, dtype, self.lanes)
+
+    def broadcast(self, lanes: int) -> Register:
+        if lanes == self.lanes:
+            return self
+        return Register(self.fn, tirx.Broadcast(self.expr, lanes), self.dtype, lanes)
+
+    def lane(self, index: int) -> Register:
+        return self if self.lanes == 1 else self.fn.shuffle([self], [index])
+
+    def __bool__(self) -> bool:
+        raise TypeError("a register has no value until the kernel runs: use select() or when()")
+
+
+Operand = Register | int | float
+
+
+class Memory:
+    """An array in a kernel: behind a pointer argument, or on the stack."""
+
+    def __init__(self, fn: Function, buffer: Any, dtype: str) -> None:
+        self.fn, self.buffer, self.dtype = fn, buffer, dtype
+
+    def _index(self, index: Register | int, lanes: int, stride: int) -> tuple[Any, int]:
+        at = self.fn.operand(index, "int64")
+        if at.lanes > 1 or lanes == 1:
+            return at.expr, at.lanes
+        return tirx.Ramp(at.expr, tirx.IntImm("int64", stride), lanes), lanes
+
+    def load(self, index: Register | int, lanes: int = 1, stride: int = 1) -> Register:
+        """Read `lanes` elements from a scalar index on, or gather at a vector index."""
+        at, lanes = self._index(index, lanes, stride)
+        return self.fn.bind(tirx.BufferLoad(self.buffer, [at]), self.dtype, lanes)
+
+    def store(self, index: Register | int, value: Operand, stride: int = 1) -> None:
+        stored = self.fn.operand(value, self.dtype)
+        at, lanes = self._index(index, stored.lanes, stride)
+        self.fn.emit(tirx.BufferStore(self.buffer, stored.broadcast(lanes).expr, [at]))
+
+
+class Variable:
+    """A register that a loop may change."""
+
+    def __init__(self, initial: Register) -> None:
+        self._lanes = initial.lanes
+        self._dtype = initial.dtype
+        self._held = "uint8" if initial.dtype == "bool" else initial.dtype
+        self._cell = initial.fn.local(self._held, initial.lanes)
+        self.set(initial)
+
+    def get(self) -> Register:
+        return self._cell.load(0, self._lanes).cast(self._dtype)
+
+    def set(self, value: Register) -> None:
+        self._cell.store(0, value.cast(self._held).broadcast(self._lanes))
+
+
+class Function:
+    """One kernel under construction. See Note [Kernel calling convention]."""
+
+    def __init__(self) -> None:
+        self._blocks: list[list[Any]] = [[]]
+        self._parameters = [
+            tirx.Var("self", "handle"),
+            tirx.Var("args", PointerType(_type("int64"))),
+            tirx.Var("count", "int32"),
+            tirx.Var("result", "handle"),
+        ]
+        self._arguments = self._declare(self._parameters[1], "int64")
+        self.begin, self.end = self._word(0), self._word(1)
+
+    def emit(self, statement: Any) -> None:
+        self._blocks[-1].append(statement)
+
+    def bind(self, expr: Any, dtype: str, lanes: int) -> Register:
+        kind = _type(dtype, lanes)
+        variable = tirx.Var("v", kind)
+        # The no-op cast hides the value from TVM's range analysis, which fails on some vectors.
+        self.emit(tirx.Bind(variable, Call("tirx.reinterpret", [expr], ret_ty=kind)))
+        return Register(self, variable, dtype, lanes)
+
+    # Arguments, counted from the one after `end`
+
+    def _word(self, position: int) -> Register:
+        return self._arguments.load(position * _WORDS_PER_ARGUMENT + 1)
+
+    def _declare(self, pointer: Any, dtype: str) -> Memory:
+        buffer = tirx.decl_buffer((tirx.IntImm("int64", 1 << 60),), dtype, "b", data_alignment=1)
+        self.emit(tirx.DeclBuffer(buffer, data=pointer))
+        return Memory(self, buffer, dtype)
+
+    def pointer(self, position: int, dtype: str) -> Memory:
+        kind = PointerType(_type(dtype))
+        address = tirx.Var("p", kind)
+        word = self._word(position + 2).cast("uint64")
+        self.emit(tirx.Bind(address, Call("tirx.reinterpret", [word.expr], ret_ty=kind)))
+        return self._declare(address, dtype)
+
+    def number(self, position: int, dtype: str) -> Register:
+        """An int64 or float64 argument."""
+        return self._word(position + 2).bitcast(dtype)
+
+    def local(self, dtype: str, size: int) -> Memory:
+        """Scratch on the stack of the thread that runs the task; keep the total under 1 MiB."""
+        buffer = tirx.decl_buffer((size,), dtype, "s", scope="local", data_alignment=64)
+        self.emit(tirx.AllocBuffer(buffer))
+        return Memory(self, buffer, dtype)
+
+    # Values
+
+    def constant(self, value: float, dtype: str, lanes: int = 1) -> Register:
+        if dtype == "float32":  # rounds, and overflows to infinity, as a cast does
+            limit = float.fromhex("0x1.ffffffp127")
+            value = value * float("inf") if abs(value) >= limit else value
+            value = struct.unpack("f", struct.pack("f", value))[0]
+        if dtype.startswith("float"):
+            expr = tirx.FloatImm(dtype, float(value))
+        elif dtype == "uint64" and value >= 1 << 63:
+            return self.constant(value - (1 << 64), "int64", lanes).cast(dtype)
+        else:
+            expr = tirx.IntImm(dtype, int(value))
+        return Register(self, expr, dtype, 1).broadcast(lanes)
+
+    def operand(self, value: Operand, dtype: str) -> Register:
+        return value if isinstance(value, Register) else self.constant(value, dtype)
+
+    def align(self, *operands: Operand) -> list[Register]:
+        """Give Python numbers the dtype of the registers, and all the same number of lanes."""
+        registers = [x for x in operands if isinstance(x, Register)]
+        lanes = max(x.lanes for x in registers)
+        return [self.operand(x, registers[0].dtype).broadcast(lanes) for x in operands]
+
+    def ramp(self, start: Register, lanes: int, stride: int = 1) -> Register:
+        """The integer vector start, start + stride, ..."""
+        if lanes == 1:
+            return start
+        expr = tirx.Ramp(start.expr, tirx.IntImm(start.dtype, stride), lanes)
+        return self.bind(expr, start.dtype, lanes)
+
+    def select(self, condition: Register, a: Operand, b: Operand) -> Register:
+        x, y = self.align(a, b)
+        lanes = max(condition.lanes, x.lanes)
+        parts = (part.broadcast(lanes).expr for part in (condition, x, y))
+        return self.bind(tirx.Select(*parts), x.dtype, lanes)
+
+    def shuffle(self, vectors: Sequence[Register], picks: Sequence[int]) -> Register:
+        """Lanes picked from the concatenation of `vectors`."""
+        indices = [tirx.IntImm("int32", pick) for pick in picks]
+        expr = tirx.Shuffle([vector.expr for vector in vectors], indices)
+        return self.bind(expr, vectors[0].dtype, len(picks))
+
+    def intrinsic(self, name: str, *operands: Operand) -> Register:
+        """An LLVM intrinsic whose operands and result share a type: fma, sqrt, floor, fabs..."""
+        aligned = self.align(*operands)
+        dtype, lanes = aligned[0].dtype, aligned[0].lanes
+        arguments = [_intrinsic_id(f"llvm.{name}"), *(x.expr for x in aligned)]
+        call = Call("tirx.call_llvm_pure_intrin", arguments, ret_ty=_type(dtype, lanes))
+        return self.bind(call, dtype, lanes)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Register:
+        """a * b + c, rounded once where the processor can."""
+        return self.intrinsic("fmuladd", a, b, c)
+
+    def libm(self, name: str, *operands: Register) -> Register:
+        """A C math function, by its name for doubles, called once for each lane."""
+        aligned = self.align(*operands)
+        dtype, lanes = aligned[0].dtype, aligned[0].lanes
+        symbol = name + "f" if dtype == "float32" else name
+
+        def call(arguments: list[Register]) -> Register:
+            expr = tirx.call_pure_extern(dtype, symbol, *(x.expr for x in arguments))
+            return self.bind(expr, dtype, 1)
+
+        if lanes == 1:
+            return call(aligned)
+        cells = [self.local(dtype, lanes) for _ in aligned]
+        for cell, operand in zip(cells, aligned, strict=True):
+            cell.store(0, operand)
+        with self.loop(0, lanes) as lane:
+            cells[0].store(lane, call([cell.load(lane) for cell in cells]))
+        return cells[0].load(0, lanes)
+
+    # Control flow
+
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[list[Any]]:
+        statements: list[Any] = []
+        self._blocks.append(statements)
+        yield statements
+        self._blocks.pop()
+
+    @contextlib.contextmanager
+    def loop(self, start: Register | int, stop: Register | int) -> Iterator[Register]:
+        """Run the body for each int64 from `start` up to `stop`."""
+        if isinstance(start, int) and isinstance(stop, int):
+            first, count = self.constant(start, "int64"), self.constant(stop - start, "int64")
+            if stop - start == 1:
+                yield first
+                return
+        else:
+            first = self.operand(start, "int64")
+            count = stop - first
+        counter = tirx.Var("i", "int64")
+        with self._block() as body:
+            yield Register(self, counter, "int64", 1)
+        self.emit(tirx.For(counter, first.expr, count.expr, tirx.ForKind.SERIAL, _sequence(body)))
+
+    @contextlib.contextmanager
+    def when(self, condition: Register) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self.emit(tirx.IfThenElse(condition.expr, _sequence(body), None))
+
+    def finish(self, name: str) -> Any:
+        function = tirx.PrimFunc(self._parameters, _sequence(self._blocks[0]), _type("int32"))
+        return function.with_attr("global_symbol", f"__tvm_ffi_{name}")
+
+
+def _sequence(statements: list[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(statements)
+    return statements[0] if statements else tirx.Evaluate(tirx.IntImm("int32", 0))
+
+
+@functools.cache
+def host() -> dict[str, str]:
+    """TVM's description of this machine's processor."""
+    codegen = tvm.target.codegen
+    return {
+        "kind": "llvm",
+        "mtriple": codegen.llvm_get_system_triple(),
+        "mcpu": codegen.llvm_get_system_cpu(),
+    }
+
+
+def build(name: str, function: Function, target: dict[str, Any] | None = None) -> bytes:
+    """Generate an object file that exports the kernel as `name`."""
+    module = tvm.IRModule({name: function.finish(name)})
+    built = tvm.get_global_func("target.build.llvm")(module, tvm.target.Target(target or host()))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.o")
+        built.write_to_file(str(path))
+        return path.read_bytes()
