@@ -1,0 +1,76 @@
+PYTHON ?= python3
+TORCH_VERSION ?= 2.13.0
+VENV ?= .venv
+JOBS ?= 2
+ASAN ?= OFF
+# Passed on to pytest, the demo, the benchmark or the OpInfo sweep.
+ARGS ?=
+
+BIN := $(VENV)/bin
+BUILD := build
+RUN := $(BIN)/python
+CXX_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+REQUIREMENTS := requirements/runtime.txt requirements/dev.txt
+WANTED = torch $(TORCH_VERSION) $(shell cat $(REQUIREMENTS) | cksum)
+
+ifeq ($(ASAN),ON)
+BUILD := build/asan
+# Python is not instrumented, so the sanitizer must be loaded first, and with libstdc++ beside it
+# or the first C++ exception aborts.
+PRELOAD := $(foreach library,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(library)))
+RUN := LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(RUN)
+endif
+
+# Scripts run this checkout's package, even when the environment is shared with another.
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: help setup build demo test bench conformance lint format clean
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	pwd > "$$($@ -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/lazy_tvm.pth"
+
+setup: | $(BIN)/python ## Make the virtual environment and install the dependencies
+	@if [ "$$(cat $(VENV)/installed.txt 2>/dev/null)" != "$(WANTED)" ]; then \
+	  $(BIN)/python -m pip install torch==$(TORCH_VERSION) $(addprefix -r ,$(REQUIREMENTS)) && \
+	  echo "$(WANTED)" > $(VENV)/installed.txt; \
+	fi
+
+build: ## Compile the extension into lazy_tvm/, installing nothing (ASAN=ON for AddressSanitizer)
+	@test -x $(BIN)/cmake || { echo "$(VENV) has no cmake. Run 'make setup' first." >&2; exit 1; }
+	@$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DLAZY_TVM_ASAN=$(ASAN) \
+	  -DPython_EXECUTABLE="$(abspath $(BIN))/python" \
+	  -DCMAKE_MAKE_PROGRAM="$(abspath $(BIN))/ninja" > /dev/null
+	@$(BIN)/cmake --build $(BUILD) -j $(JOBS)
+	@$(BIN)/cmake --install $(BUILD) --prefix "$(CURDIR)" > /dev/null
+
+demo: setup build ## Train a small model on the device, beside eager
+	$(RUN) examples/digits.py $(ARGS)
+
+test: setup build ## Run the tests
+	$(RUN) -m pytest $(ARGS)
+
+bench: setup build ## Time the workloads beside eager and Inductor
+	$(RUN) benchmarks/compare.py $(ARGS)
+
+conformance: setup build ## Compare with the CPU on the scenarios and on PyTorch's OpInfo database
+	$(RUN) conformance/run_cases.py
+	$(RUN) conformance/opinfo.py $(ARGS)
+
+lint: setup ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: setup ## Rewrite the sources in the project's style
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean: ## Remove what was built, but keep the virtual environment
+	rm -rf build dist *.egg-info lazy_tvm/_C.*.so
