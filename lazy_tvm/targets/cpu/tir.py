@@ -19,7 +19,7 @@ import functools
 import struct
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +153,15 @@ class Register:
 
     def lane(self, index: int) -> Register:
         return self if self.lanes == 1 else self.fn.shuffle([self], [index])
+
+    def fold(self, combine: Callable[[Register, Register], Register]) -> Register:
+        """Reduce the lanes to a scalar, in a fixed tree."""
+        if self.lanes == 1:
+            return self
+        half = self.lanes // 2
+        low, high = (self.fn.shuffle([self], range(at, at + half)) for at in (0, half))
+        folded = combine(low, high).fold(combine)
+        return combine(folded, self.lane(self.lanes - 1)) if self.lanes % 2 else folded
 
     def __bool__(self) -> bool:
         raise TypeError("a register has no value until the kernel runs: use select() or when()")
