@@ -1,0 +1,46 @@
+"""The checks that run before the C++ extension is loaded."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from lazy_tvm import _extension
+
+RELEASE = torch.__version__.partition("+")[0]
+
+
+@pytest.fixture
+def binary(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
+    """Where the module `other_build` would be found."""
+    monkeypatch.syspath_prepend(tmp_path)
+    return tmp_path / "other_build.so"
+
+
+def test_the_binary_names_the_running_torch() -> None:
+    marker = f"lazy_tvm built for torch {RELEASE}".encode()
+    assert marker in Path(_extension._C.__file__).read_bytes()
+
+
+def test_another_torch_is_refused_before_loading(binary: Path) -> None:
+    binary.write_bytes(b"\0lazy_tvm built for torch 2.1.0+cu121\0")
+    expected = f"built for torch 2.1.0 but torch {RELEASE} is installed: install torch==2.1.0"
+    with pytest.raises(ImportError, match=re.escape(expected)):
+        _extension._load(binary.stem)
+
+
+def test_another_variant_of_the_release_is_accepted(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(torch, "__version__", f"{RELEASE}+other")
+    assert _extension._load("lazy_tvm._C") is _extension._C
+
+
+def test_a_missing_extension_says_how_to_build_it(binary: Path) -> None:
+    with pytest.raises(ImportError, match="not built for this Python: run `make setup build`"):
+        _extension._load(binary.stem)
+
+
+def test_a_truncated_extension_is_not_loaded(binary: Path) -> None:
+    binary.write_bytes(b"\x7fELF")
+    with pytest.raises(ImportError, match="is damaged: rebuild"):
+        _extension._load(binary.stem)
