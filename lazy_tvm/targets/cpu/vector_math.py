@@ -35,11 +35,12 @@ _LOG = (
 # r / tanh(r) in r^2, for |r| <= ln(2) / 4
 _COTH = (1.0, 0.3333325, -0.022133738)
 # c erf(x) / sqrt(1 - erf(x)^2) / x - 1 in x^2, for |x| <= 4. With c = 1 the square root in erf()
-# would lie just above 1 for small x, where rounding is coarsest.
-_ERF_C = 0.75
+# would lie just above 1 for small x, where rounding is coarsest. A negative constant term would
+# lose the sign of -0.
+_ERF_C = 57 / 64
 _ERF = (
-    *(-0.1537156, 0.25666487, 0.060359817, 0.00944305, 0.0010945601),
-    *(7.025643e-05, 1.8786373e-05, -1.1883766e-06, 1.6383052e-07),
+    *(0.004962736, 0.30478942, 0.07167779, 0.01121272, 0.00130056),
+    *(8.308873e-05, 2.238813e-05, -1.4202984e-06, 1.9495046e-07),
 )
 # (sin(r) - r) / r^3 and cos(r) in r^2, for |r| a little beyond pi / 4
 _SIN = (-0.16666654, 0.008332104, -0.00019507471)
