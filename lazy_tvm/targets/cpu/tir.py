@@ -355,10 +355,12 @@ class Function:
         else:
             first = self.operand(start, "int64")
             count = stop - first
-        counter = tirx.Var("i", "int64")
+        # TVM simplifies the end of a loop that starts elsewhere than 0, and can fail on the result.
+        counter, zero = tirx.Var("i", "int64"), tirx.IntImm("int64", 0)
         with self._block() as body:
-            yield Register(self, counter, "int64", 1)
-        self.emit(tirx.For(counter, first.expr, count.expr, tirx.ForKind.SERIAL, _sequence(body)))
+            index = Register(self, counter, "int64", 1)
+            yield index if isinstance(start, int) and start == 0 else first + index
+        self.emit(tirx.For(counter, zero, count.expr, tirx.ForKind.SERIAL, _sequence(body)))
 
     @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
