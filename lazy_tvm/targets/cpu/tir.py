@@ -363,6 +363,26 @@ class Function:
         self.emit(tirx.For(counter, zero, count.expr, tirx.ForKind.SERIAL, _sequence(body)))
 
     @contextlib.contextmanager
+    def rolled_loop(
+        self, start: Register | int, stop: Register | int, step: int = 1
+    ) -> Iterator[Register]:
+        """A `loop` that LLVM neither unrolls nor vectorises, and so compiles faster."""
+        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
+            yield self.constant(start, "int64")
+            return
+        # This equals `step`, since begin <= end, but LLVM cannot tell and so finds no trip count.
+        hidden_step = step - (self.begin - self.end).max(0)
+        counter = self.local("int64", 1)
+        counter.store(0, start)
+        with self._block() as body:
+            index = counter.load(0)
+            yield index
+            counter.store(0, index + hidden_step)
+        current = tirx.BufferLoad(counter.buffer, [tirx.IntImm("int64", 0)])
+        unfinished = tirx.LT(current, self.operand(stop, "int64").expr)
+        self.emit(tirx.While(unfinished, _sequence(body)))
+
+    @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
         with self._block() as body:
             yield

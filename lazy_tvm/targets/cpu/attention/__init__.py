@@ -34,10 +34,10 @@ def emit_attention(
     kernel: Backward | Decode | Forward
     if problem.backward:
         kernel = Backward(tiles, problem, operands, scale)
-    elif Decode.suits(tiles, problem, operands):
+    elif Decode.suits(problem, operands):
         kernel = Decode(tiles, problem, operands, scale)
     else:
         kernel = Forward(tiles, problem, operands, scale)
-    with fn.loop(fn.begin, fn.end) as task:
+    with fn.rolled_loop(fn.begin, fn.end) as task:
         kernel.emit_task(task)
     return kernel.tasks

@@ -14,7 +14,7 @@ from lazy_tvm.targets.cpu.tir import Register
 from lazy_tvm.targets.cpu.vector_math import softmax_exp
 
 _QUERY_BLOCK = 64  # the rows that every panel of keys rereads stay near the first-level cache
-_KEY_BLOCK_FLOATS = 8192  # five arrays of this size stay in the second-level cache
+_KEY_BLOCK_FLOATS = 16384  # five arrays of this size stay in the second-level cache
 _MIN_KEY_BLOCK = 64  # fewer keys do not repay copying the queries
 _MAX_KEY_BLOCK = 512  # bounds the padding of tiny heads
 
@@ -71,7 +71,7 @@ class Backward:
 
             start = first_key if problem.causal else 0
             with (
-                tiles.fn.loop(0, problem.group) as member,
+                tiles.fn.rolled_loop(0, problem.group) as member,
                 tiles.blocks(start, problem.queries, self.query_block) as (first_query, queries),
             ):
                 head = kv_head * problem.group + member
@@ -100,7 +100,7 @@ class Backward:
         tiles.copy(self.output_grads, grad_out, queries, size)
         for spare in (self.queries, self.output_grads):
             tiles.fill(spare.at(queries), tiles.rows, 0)
-        with fn.loop(0, queries) as query:
+        with fn.rolled_loop(0, queries) as query:
             self.shifts.store(query, logsumexp.load(query, 0))
             self.means.store(query, tiles.dot(self.output_grads.at(query), out.at(query), size))
         tiles.fill(self.query_grads, queries + tiles.rows, 0)
@@ -154,19 +154,21 @@ class Backward:
         )
         tiles.multiply(weights, q, self.keys.at(row), queries, size, self.problem.masked)
         tiles.multiply(grads, grad_out, self.values.at(row), queries, size)
-        with fn.loop(0, queries) as query:
+        with fn.rolled_loop(0, queries) as query:
             shift, mean = self.shifts.load(start + query), self.means.load(start + query)
             weight = softmax_exp(weights.load(query, 0, width) - shift)
             weights.store(query, 0, weight)
             grads.store(query, 0, weight * (grads.load(query, 0, width) - mean))
         if self.problem.causal:
-            with fn.loop(0, queries.min(diagonal + (width - 1))) as query:
-                sees = fn.ramp(fn.constant(0, "int32"), width) <= (query - diagonal).cast("int32")
+            with fn.rolled_loop(0, queries.min(diagonal + (width - 1))) as query:
+                sees = tiles.column_numbers() <= (query - diagonal).cast("int32")
                 for panel in (weights, grads):
-                    panel.store(query, 0, fn.select(sees, panel.load(query, 0, width), 0.0))
+                    tiles.replace_unless(sees, panel, query, 0.0)
 
-        tiles.multiply(self.value_grads.at(row), grad_out.transposed(), weights, size, queries, True)
+        tiles.multiply(
+            self.value_grads.at(row), grad_out.transposed(), weights, size, queries, True
+        )
         tiles.multiply(self.key_grads.at(row), q.transposed(), grads, size, queries, True)
-        with tiles.steps(0, size, width) as feature:
+        with tiles.fn.rolled_loop(0, size, width) as feature:
             k = self.scaled_keys.at(key, feature)
             tiles.multiply(grad_q.at(0, feature), grads, k, queries, keys, True)

@@ -13,6 +13,7 @@ from lazy_tvm.targets.cpu.attention.tiles import Matrix, Strided, Tiles
 from lazy_tvm.targets.cpu.tir import Register, Variable
 from lazy_tvm.targets.cpu.vector_math import softmax_exp
 
+_MAX_QUERIES = 6  # with more, one pass of a part-filled panel beats a pass for each query
 _KEY_BLOCK = 256  # long enough to hide the reductions across lanes that end each block
 
 
@@ -31,9 +32,9 @@ class Decode:
     """A task is one query of one head."""
 
     @staticmethod
-    def suits(tiles: Tiles, problem: Attention, operands: Sequence[Strided]) -> bool:
+    def suits(problem: Attention, operands: Sequence[Strided]) -> bool:
         _, k, v, *_ = operands
-        return problem.queries <= tiles.width // 4 and k.strides[3] == v.strides[3] == 1
+        return problem.queries <= _MAX_QUERIES and k.strides[3] == v.strides[3] == 1
 
     def __init__(
         self, tiles: Tiles, problem: Attention, operands: Sequence[Strided], scale: Register
@@ -57,7 +58,7 @@ class Decode:
         outputs = [Variable(fn.constant(0, "float32", lanes)) for _, lanes in self.pieces]
         seen = (query + 1).min(problem.keys) if problem.causal else problem.keys
         with tiles.blocks(0, seen, _KEY_BLOCK) as (first_key, keys):
-            with fn.loop(0, keys) as key:
+            with fn.rolled_loop(0, keys) as key:
                 score = self._score(k.at(first_key + key))
                 if self.mask is not None:
                     score += self.mask.head(batch, head).load(query, first_key + key)
@@ -65,7 +66,7 @@ class Decode:
             decay = self._weigh(keys, peak, total)
             for output in outputs:
                 output.set(output.get() * decay)
-            with fn.loop(0, keys) as key:
+            with fn.rolled_loop(0, keys) as key:
                 weight, value = self.scores.load(0, key), v.at(first_key + key)
                 for output, piece in zip(outputs, self.pieces, strict=True):
                     output.set(fn.fma(weight, value.load(0, *piece), output.get()))
@@ -89,13 +90,13 @@ class Decode:
         scores.store(0, keys, tiles.splat(-math.inf))  # completes the last vector
         old_peak = peak.get()
         peaks = Variable(old_peak.broadcast(tiles.lanes))
-        with tiles.steps(0, keys, tiles.lanes) as key:
+        with tiles.fn.rolled_loop(0, keys, tiles.lanes) as key:
             peaks.set(scores.load(0, key, tiles.lanes).max(peaks.get()))
         peak.set(peaks.get().fold(Register.max))
         shift = finite_peak(peak.get())
 
         totals = Variable(tiles.splat(0))
-        with tiles.steps(0, keys, tiles.lanes) as key:
+        with tiles.fn.rolled_loop(0, keys, tiles.lanes) as key:
             weights = softmax_exp(scores.load(0, key, tiles.lanes) - shift)
             scores.store(0, key, weights)
             totals.set(totals.get() + weights)

@@ -108,11 +108,9 @@ class Forward:
         scores = self.scores.at(start)
         tiles.multiply(scores, self.keys.at(start), queries, keys, size, self.problem.masked)
         if self.problem.causal:
-            with tiles.fn.loop((diagonal + 1).max(0), keys) as key:
-                for column in tiles.columns:
-                    sees = tiles.lane_numbers(column) >= (key - diagonal).cast("int32")
-                    score = scores.load(key, column, tiles.lanes)
-                    scores.store(key, column, tiles.fn.select(sees, score, -math.inf))
+            with tiles.fn.rolled_loop((diagonal + 1).max(0), keys) as key:
+                sees = tiles.column_numbers() >= (key - diagonal).cast("int32")
+                tiles.replace_unless(sees, scores, key, -math.inf)
         decay = self._weigh(scores, keys, statistics)
         tiles.multiply(outputs, self.values.at(start).transposed(), scores, size, keys, decay)
 
@@ -121,13 +119,13 @@ class Forward:
         tiles, fn, width = self.tiles, self.tiles.fn, self.tiles.width
         old_peak = statistics.load(_PEAK, 0, width)
         peak = Variable(old_peak)
-        with fn.loop(0, keys) as key:
+        with fn.rolled_loop(0, keys) as key:
             peak.set(scores.load(key, 0, width).max(peak.get()))
         statistics.store(_PEAK, 0, peak.get())
         shift = finite_peak(peak.get())
 
         total = Variable(fn.constant(0, "float32", width))
-        with fn.loop(0, keys) as key:
+        with fn.rolled_loop(0, keys) as key:
             weights = softmax_exp(scores.load(key, 0, width) - shift)
             scores.store(key, 0, weights)
             total.set(total.get() + weights)
@@ -138,7 +136,7 @@ class Forward:
     def _finish(self, out: Matrix, logsumexp: Matrix, query: Register, count: Register) -> None:
         tiles = self.tiles
         _, outputs, statistics = self._panels(query)
-        with tiles.steps(0, count, tiles.lanes) as column:
+        with tiles.fn.rolled_loop(0, count, tiles.lanes) as column:
             peak, total = (statistics.load(row, column, tiles.lanes) for row in (_PEAK, _TOTAL))
             factor, logarithm = normalize(peak, total)
             statistics.store(_PEAK, column, logarithm)

@@ -37,7 +37,7 @@ def visible_rows(
     fn = tiles.fn
     first = Variable(stop.cast("int32").broadcast(tiles.lanes))
     last = Variable(fn.constant(-1, "int32", tiles.lanes))
-    with fn.loop(start, stop) as row:
+    with fn.rolled_loop(start, stop) as row:
         hidden = fn.constant(True, "bool")
         for column in tiles.columns:
             hidden &= mask.load(row, column, tiles.lanes) + _SCORE_BOUND <= peak(row, column)

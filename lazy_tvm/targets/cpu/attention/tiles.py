@@ -10,6 +10,7 @@ whole tiles, and so every scratch matrix ends in a tile's worth of spare rows.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ Index = Register | int
 
 _QUAD = 4  # every vector unit shuffles cheaply within four floats
 _CACHE_LINE = 16  # floats
+_MAX_VECTORS_PER_STEP = 8
 _MAX_TILE_ROWS = 8  # more would only add compile time and spare rows
 
 
@@ -96,45 +98,49 @@ class Tiles:
     def splat(self, value: float) -> Register:
         return self.fn.constant(value, "float32", self.lanes)
 
-    def lane_numbers(self, first: int) -> Register:
-        return self.fn.ramp(self.fn.constant(first, "int32"), self.lanes)
+    def replace_unless(self, kept: Register, panel: Matrix, row: Register, value: float) -> None:
+        # The fence keeps LLVM from making this a masked store, which is slow on AMD processors.
+        old = self.fn.intrinsic("arithmetic.fence", panel.load(row, 0, self.width))
+        panel.store(row, 0, self.fn.select(kept, old, value))
+
+    def column_numbers(self) -> Register:
+        return self.fn.ramp(self.fn.constant(0, "int32"), self.width)
+
+    def _run(self, columns: Index) -> int:
+        """Floats to read in one step: the more, the more cache misses overlap."""
+        if not isinstance(columns, int):
+            return self.lanes
+        return self.lanes * math.gcd(max(columns // self.lanes, 1), _MAX_VECTORS_PER_STEP)
 
     def scratch(self, rows: int, columns: int) -> Matrix:
         pitch = round_up(columns, self.width)
         if pitch % (4 * _CACHE_LINE) == 0:
-            pitch += _CACHE_LINE  # or a column would fall into a few cache sets
+            pitch += max(_CACHE_LINE, self.width)  # or a column would fall into a few cache sets
         return Matrix(self.fn.local("float32", (rows + self.rows) * pitch), 0, pitch, 1)
 
     def panel(self, rows: int) -> Matrix:
         return self.scratch(rows, self.width)
 
     @contextlib.contextmanager
-    def steps(self, start: Index, stop: Index, step: int) -> Iterator[Register]:
-        """Loop over range(start, stop, step)."""
-        span = stop - start + (step - 1)
-        with self.fn.loop(0, span // step if isinstance(span, int) else span / step) as i:
-            yield i * step + start
-
-    @contextlib.contextmanager
     def blocks(self, start: Index, stop: Index, step: int) -> Iterator[tuple[Register, Register]]:
-        """Like `steps`, with the length of each block beside its start."""
-        with self.steps(start, stop, step) as first:
+        """Loop over the start and length of each block."""
+        with self.fn.rolled_loop(start, stop, step) as first:
             yield first, (stop - first).min(step)
 
     def _along_row(self, columns: Index, lanes: int, body: Callable[[Register, int], None]) -> None:
         """Cover the columns with vectors of `lanes`, then with scalars."""
         whole = columns - columns % lanes
         if not isinstance(whole, int) or whole > 0:
-            with self.steps(0, whole, lanes) as column:
+            with self.fn.rolled_loop(0, whole, lanes) as column:
                 body(column, lanes)
         if lanes > 1 and (not isinstance(columns, int) or columns % lanes):
-            with self.fn.loop(whole, columns) as column:
+            with self.fn.rolled_loop(whole, columns) as column:
                 body(column, 1)
 
     def fill(self, target: Matrix, rows: Index, value: float) -> None:
         """Set whole rows of scratch, padding included."""
-        with self.steps(0, rows * target.row_stride, self.lanes) as at:
-            target.store(0, at, self.splat(value))
+        with self.fn.rolled_loop(0, rows * target.row_stride, self.width) as at:
+            target.store(0, at, self.fn.constant(value, "float32", self.width))
 
     def copy(
         self,
@@ -145,23 +151,24 @@ class Tiles:
         scale: Register | None = None,
     ) -> None:
         contiguous = target.column_stride == 1 and source.column_stride in (0, 1)
-        with self.fn.loop(0, rows) as row:
+        with self.fn.rolled_loop(0, rows) as row:
 
             def move(column: Register, lanes: int) -> None:
                 target.store(row, column, _scaled(source.load(row, column, lanes), scale))
 
-            self._along_row(columns, self.lanes if contiguous else 1, move)
+            self._along_row(columns, self._run(columns) if contiguous else 1, move)
 
     def dot(self, a: Matrix, b: Matrix, columns: int) -> Register:
         """The inner product of the first rows."""
-        sums = {n: Variable(self.fn.constant(0, "float32", n)) for n in (self.lanes, 1)}
+        run = self._run(columns)
+        sums = {n: Variable(self.fn.constant(0, "float32", n)) for n in (run, 1)}
 
         def add(column: Register, lanes: int) -> None:
             x, y = a.load(0, column, lanes), b.load(0, column, lanes)
             sums[lanes].set(self.fn.fma(x, y, sums[lanes].get()))
 
-        self._along_row(columns, self.lanes, add)
-        return sums[self.lanes].get().fold(Register.__add__) + sums[1].get()
+        self._along_row(columns, run, add)
+        return sums[run].get().fold(Register.__add__) + sums[1].get()
 
     def _transpose_quads(self, vectors: Sequence[Register]) -> list[Register]:
         """Transpose the 4 by 4 blocks that four vectors hold side by side."""
@@ -186,11 +193,11 @@ class Tiles:
         """Transpose up to `width` rows into a panel. Spare columns repeat the last row."""
         fn = self.fn
         if source.row_stride == 0:
-            with fn.loop(0, columns) as column:
+            with fn.rolled_loop(0, columns) as column:
                 value = _scaled(source.load(0, column), scale)
                 panel.store(column, 0, value.broadcast(self.width))
             return
-        with self.steps(0, self.width, self.lanes) as first:
+        with self.fn.rolled_loop(0, self.width, self.lanes) as first:
             last = rows - 1
             lines = [source.at((first + i).min(last)) for i in range(self.lanes)]
 
@@ -212,7 +219,7 @@ class Tiles:
         factors: Matrix | None = None,
     ) -> None:
         """The inverse of `pack`. `factors` is one row of a panel that scales all the others."""
-        with self.steps(0, rows, self.lanes) as first:
+        with self.fn.rolled_loop(0, rows, self.lanes) as first:
             last = rows - 1
             lines = [target.at((first + i).min(last)) for i in range(self.lanes)]
             factor = None if factors is None else factors.load(0, first, self.lanes)
@@ -247,10 +254,10 @@ class Tiles:
             split = higher * (low + 1)
             runs = [(0, split, low + 1)] * (higher > 0) + [(split, rows, low)]
             for start, stop, height in runs:
-                with self.steps(start, stop, height) as row:
+                with self.fn.rolled_loop(start, stop, height) as row:
                     self._multiply_tile(c.at(row), a.at(row), b, height, depth, keep)
         else:
-            with self.steps(0, rows, self.rows) as row:
+            with self.fn.rolled_loop(0, rows, self.rows) as row:
                 self._multiply_tile(c.at(row), a.at(row), b, self.rows, depth, keep)
 
     def _multiply_tile(
@@ -264,7 +271,7 @@ class Tiles:
     ) -> None:
         fn, lanes = self.fn, self.lanes
         sums = [[Variable(self.splat(0)) for _ in self.columns] for _ in range(height)]
-        with fn.loop(0, depth) as k:
+        with fn.loop(0, depth) as k:  # the one loop where unrolling repays its compile time
             left, right = a.at(0, k), b.at(k)
             vectors = [right.load(0, column, lanes) for column in self.columns]
             for row, line in enumerate(sums):
