@@ -383,6 +383,16 @@ class Function:
         self.emit(tirx.While(unfinished, _sequence(body)))
 
     @contextlib.contextmanager
+    def repeat_while(self, condition: Callable[[], Register]) -> Iterator[None]:
+        going = self.local("uint8", 1)
+        going.store(0, condition().cast("uint8"))
+        with self._block() as body:
+            yield
+            going.store(0, condition().cast("uint8"))
+        flag = tirx.BufferLoad(going.buffer, [tirx.IntImm("int64", 0)])
+        self.emit(tirx.While(tirx.Cast(_type("bool"), flag), _sequence(body)))
+
+    @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
         with self._block() as body:
             yield

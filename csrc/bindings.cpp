@@ -1,0 +1,179 @@
+// lazy_tvm._C: the private interface between the Python package and the runtime.
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "device/generator.h"
+#include "record/recorder.h"
+#include "runtime/metrics.h"
+#include "runtime/queue.h"
+#include "runtime/settings.h"
+
+namespace py = pybind11;
+
+namespace lazy_tvm {
+namespace {
+
+// A plan may die on a thread that cannot take the GIL, so its Python objects wait here.
+class Graveyard {
+ public:
+  std::shared_ptr<void> keep(py::object object) {
+    return std::shared_ptr<void>(object.release().ptr(), [this](void* dead) {
+      std::lock_guard lock(mutex_);
+      dead_.push_back(static_cast<PyObject*>(dead));
+    });
+  }
+
+  void sweep() {
+    std::unique_lock lock(mutex_);
+    const std::vector<PyObject*> dead = std::exchange(dead_, {});
+    lock.unlock();
+    for (PyObject* object : dead) Py_DECREF(object);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<PyObject*> dead_;
+};
+
+Graveyard& graveyard = *new Graveyard;
+
+template <typename T>
+T field(py::handle object, const char* name) {
+  return object[name].cast<T>();
+}
+
+Location parse_location(py::handle location) {
+  const auto [base, bytes, number, scale] = location.cast<std::array<int64_t, 4>>();
+  return {base, bytes, number, scale};
+}
+
+std::vector<TensorLocation> parse_tensors(py::handle tensors) {
+  std::vector<TensorLocation> parsed;
+  for (py::handle tensor : tensors) {
+    parsed.push_back({parse_location(tensor["location"]),
+                      field<std::vector<int64_t>>(tensor, "sizes"),
+                      field<std::vector<int64_t>>(tensor, "strides")});
+  }
+  return parsed;
+}
+
+Step parse_step(py::handle step, const std::vector<uintptr_t>& handles) {
+  Step parsed;
+  const auto kind = field<std::string>(step, "kind");
+  if (kind == "launch") {
+    parsed.kernel = reinterpret_cast<TVMFFIObjectHandle>(handles.at(field<size_t>(step, "kernel")));
+    parsed.tasks = field<int64_t>(step, "tasks");
+    parsed.cost = field<int64_t>(step, "cost");
+    parsed.numbers = field<std::vector<int64_t>>(step, "numbers");
+    parsed.packs = field<int64_t>(step, "packs");
+    for (py::handle pointer : step["pointers"]) parsed.pointers.push_back(parse_location(pointer));
+  } else if (kind == "check") {
+    parsed.kind = Step::kCheck;
+    parsed.pointers.push_back(parse_location(step["flag"]));
+  } else {
+    parsed.kind = kind == "library" ? Step::kLibrary : Step::kFallback;
+    parsed.node = field<int64_t>(step, "node");
+    parsed.inputs = parse_tensors(step["inputs"]);
+    parsed.outputs = parse_tensors(step["outputs"]);
+  }
+  return parsed;
+}
+
+Guards parse_guards(py::handle plan) {
+  return {field<decltype(Guards::formulas)>(plan, "formulas"),
+          field<decltype(Guards::pins)>(plan, "pins")};
+}
+
+std::shared_ptr<Plan> parse_plan(py::dict plan, const std::vector<uintptr_t>& handles,
+                                 py::object kernels) {
+  auto parsed = std::make_shared<Plan>();
+  parsed->guards = parse_guards(plan);
+  parsed->workspace_bytes = field<int64_t>(plan, "workspace_bytes");
+  for (py::handle buffer : plan["packed"]) {
+    parsed->packed.push_back({parse_location(buffer["source"]), field<int64_t>(buffer, "recipe"),
+                              field<int64_t>(buffer, "bytes")});
+  }
+  for (py::handle step : plan["steps"]) parsed->steps.push_back(parse_step(step, handles));
+  parsed->kernels = graveyard.keep(std::move(kernels));
+  return parsed;
+}
+
+py::bytes as_bytes(const std::vector<int64_t>& words) {
+  return {reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)};
+}
+
+void set_compiler(py::function function) {
+  queue().set_compiler([compile = function.release()](const Tape& tape) {
+    py::gil_scoped_acquire gil;
+    PlainDispatch plain;
+    graveyard.sweep();
+    py::dict ops;
+    for (const Tape::Node& node : tape.nodes) {
+      const py::int_ id(node.op->id);
+      if (!ops.contains(id)) ops[id] = c10::toString(node.op->handle.operator_name());
+    }
+    py::list strings;
+    for (const c10::IValue& object : tape.objects) {
+      strings.append(object.isString() ? object.toStringRef() : "");
+    }
+    const py::object plan =
+        compile(as_bytes(tape.structure), as_bytes(tape.numbers), ops, strings, tape.slots.size());
+    return plan.is_none() ? nullptr : plan.cast<std::shared_ptr<Plan>>();
+  });
+}
+
+py::dict read_metrics(bool reset) {
+  const auto read = [&](std::atomic<int64_t>& count) {
+    return reset ? count.exchange(0) : count.load();
+  };
+  return py::dict(py::arg("cache_hits") = read(metrics.cache_hits),
+                  py::arg("kernel_launches") = read(metrics.kernel_launches),
+                  py::arg("recovered_ops") = read(metrics.recovered_ops),
+                  py::arg("flushes") = metrics.flushes.read(reset),
+                  py::arg("library_calls") = metrics.library_calls.read(reset),
+                  py::arg("fallbacks") = metrics.fallbacks.read(reset));
+}
+
+void configure(py::handle config) {
+  settings.strict = config.attr("strict").cast<bool>();
+  settings.max_tape_ops = config.attr("max_tape_ops").cast<int64_t>();
+  settings.max_queued_steps = config.attr("max_queued_steps").cast<int64_t>();
+  settings.max_plans = config.attr("max_plans").cast<int64_t>();
+  settings.packed_weight_bytes = config.attr("packed_weight_mb").cast<int64_t>() << 20;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  // Gives C++ errors the Python types that PyTorch gives them.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+
+  py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan").def(py::init(&parse_plan));
+  m.def("guards_hold", [](py::dict plan, std::vector<int64_t> numbers) {
+    return parse_guards(plan).bind(numbers);
+  });
+
+  m.def("select_target", &select_target);
+  m.def("configure", &configure);
+  m.def("record_ops", &record_ops);
+  m.def("set_compiler", &set_compiler);
+
+  m.def("flush", [](const std::string& reason) { queue().flush(reason); });
+  m.def("synchronize", [](const std::string& reason) { queue().synchronize(reason); });
+  m.def("shut_down", [] { return queue().shut_down(); });
+  m.def("hold_worker", [](bool held) { queue().hold(held); });
+  m.def("clear_plans", [] { queue().clear_plans(); });
+
+  m.def("read_metrics", &read_metrics);
+  m.def("default_generator", [] { return default_generator(); });
+  m.def("in_bad_fork", &in_bad_fork);
+}
+
+}  // namespace lazy_tvm

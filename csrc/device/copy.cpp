@@ -1,0 +1,88 @@
+// Copies to, from and within the device, and reads of single values.
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "device/storage.h"
+#include "record/recorder.h"
+#include "runtime/queue.h"
+
+namespace lazy_tvm {
+namespace {
+
+// The result may share the device's memory, and is good only until the next flush.
+at::Tensor read(const at::Tensor& tensor) {
+  queue().synchronize("read");
+  const auto [slot, offset] = place_of(tensor);
+  check_not_lost(*slot);
+  slot->touched = true;
+  const HostView view(slot->address() + offset * tensor.itemsize(), tensor.scalar_type(),
+                      tensor.sizes(), tensor.strides());
+  view.tensor()._set_conj(tensor.is_conj());
+  view.tensor()._set_neg(tensor.is_neg());
+  return view.tensor();
+}
+
+void record_copy(const at::Tensor& to, const at::Tensor& from) {
+  static const Operator op(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
+  torch::jit::Stack stack{to, from, false};
+  record(op, stack);
+}
+
+// Makes the host's values the buffer of a storage that nothing has used. Records nothing.
+bool upload_to_new(const at::Tensor& to, const at::Tensor& from) {
+  Slot& slot = *place_of(to).slot;
+  if (to.nbytes() != slot.bytes || !to.is_non_overlapping_and_dense() || slot.touched) return false;
+  at::Tensor host = from;
+  if (from.dtype() != to.dtype() || from.sizes() != to.sizes() || from.strides() != to.strides() ||
+      from.is_conj() != to.is_conj() || from.is_neg() != to.is_neg() || from._is_zerotensor()) {
+    host = at::empty_strided(to.sizes(), to.strides(), to.scalar_type());
+    host._set_conj(to.is_conj());
+    host._set_neg(to.is_neg());
+    host.copy_(from);
+  }
+  target().upload(slot.address(), host.const_data_ptr(), slot.bytes);
+  slot.touched = true;
+  return true;
+}
+
+at::Tensor& copy_(at::Tensor& to, const at::Tensor& from, bool) {
+  enter_device();
+  if (on_device(to) && on_device(from)) {
+    if (!to.is_same(from)) record_copy(to, from);
+    return to;
+  }
+  if (to.is_meta()) return to;
+  TORCH_CHECK_NOT_IMPLEMENTED(!from.is_meta(), "Cannot copy out of meta tensor; no data!");
+  PlainDispatch plain;
+  if (on_device(from)) return to.copy_(read(from));
+  TORCH_CHECK(at::is_expandable_to(from.sizes(), to.sizes()), "The shape ", from.sizes(),
+              " of the source does not match the shape ", to.sizes(), " of the destination");
+  if (to.numel() == 0) return to;
+  const at::Tensor host = from.is_cpu() ? from : from.cpu();
+  if (!upload_to_new(to, host)) record_copy(to, host.to(kDevice, to.scalar_type()));
+  return to;
+}
+
+c10::Scalar read_scalar(const at::Tensor& tensor) {
+  PlainDispatch plain;
+  return read(tensor).item();
+}
+
+bool equal(const at::Tensor& a, const at::Tensor& b) {
+  TORCH_CHECK(a.device() == b.device(), "Expected all tensors to be on the same device, but found ",
+              "at least two devices, ", a.device(), " and ", b.device(), "!");
+  PlainDispatch plain;
+  return a.sizes() == b.sizes() && a.eq(b).all().item<bool>();
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  m.impl("copy_", TORCH_FN(copy_));
+  m.impl("_local_scalar_dense", TORCH_FN(read_scalar));
+  m.impl("equal", TORCH_FN(equal));
+}
+
+}  // namespace lazy_tvm

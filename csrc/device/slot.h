@@ -1,0 +1,84 @@
+// The lazy half of a storage.
+//
+// Note [Slots outlive tensors]
+// A "tvm" storage owns a slot, whose memory may not exist yet. Tapes hold references too, but only
+// a storage makes the slot *live*. Once dead it can never be read again, so what a tape writes to
+// it need not be kept.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <c10/core/Allocator.h>
+#include <c10/util/intrusive_ptr.h>
+
+#include <atomic>
+#include <vector>
+
+#include "runtime/memory.h"
+
+namespace lazy_tvm {
+
+inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+
+// A kernel's result that depends on one slot alone, such as a weight in GEMM order.
+struct Packed {
+  int64_t recipe;
+  Address source;
+  Block memory;  // empty until the same recipe is asked for twice with no write between
+};
+
+class Slot : public c10::intrusive_ptr_target {
+ public:
+  explicit Slot(size_t bytes);
+  ~Slot() override;
+
+  // What data_ptr() shows: unique among slots, and never valid on the host.
+  void* identity() const;
+
+  // The next three are for the worker, or for a thread that has just waited for it.
+  // Allocates on first use.
+  Address address();
+  bool has_memory() const { return static_cast<bool>(memory_); }
+  void release_memory() { memory_ = Block(); }
+
+  std::vector<Packed> packed;
+  // Call on every write.
+  void forget_packed();
+
+  const size_t bytes;
+  std::atomic<bool> live{true};
+  // The op that was to create the contents was dropped after a failure.
+  std::atomic<bool> lost{false};
+  // Whether an op or an upload has come to it, in program order.
+  std::atomic<bool> touched{false};
+
+  // Its place in the tape being recorded, guarded by the queue's lock.
+  int64_t tape = -1;
+  int64_t index_in_tape = 0;
+
+ private:
+  Block memory_;
+  uint32_t number_;
+};
+
+using SlotRef = c10::intrusive_ptr<Slot>;
+
+inline std::atomic<int64_t> packed_bytes{0};
+
+c10::DataPtr new_slot(size_t bytes);
+
+// A tensor's slot, and its first element in there.
+struct Place {
+  Slot* slot;
+  int64_t offset;
+};
+
+Place place_of(const at::TensorBase& tensor);
+
+inline bool on_device(const at::TensorBase& tensor) {
+  return tensor.defined() && tensor.is_privateuseone();
+}
+
+// Elements from a tensor's first to just past its last.
+int64_t span(c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+}  // namespace lazy_tvm

@@ -1,0 +1,138 @@
+#include "record/fallback.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+#include <torch/library.h>
+
+#include <unordered_map>
+
+#include "device/generator.h"
+#include "device/storage.h"
+#include "record/recorder.h"
+#include "runtime/metrics.h"
+#include "runtime/queue.h"
+#include "runtime/settings.h"
+
+namespace lazy_tvm {
+namespace {
+
+// Host tensors for an op's operands. Whole storages are mirrored, so that aliases stay aliases.
+class Mirror {
+ public:
+  at::Tensor to_host(const at::Tensor& tensor, bool written) {
+    if (!tensor.is_privateuseone()) return tensor;
+    const auto [slot, offset] = place_of(tensor);
+    check_not_lost(*slot);
+    auto [entry, added] = storages_.try_emplace(slot);
+    if (added) entry->second = host_storage(*slot);
+    at::Tensor host = at::detail::empty_cpu({0}, tensor.scalar_type());
+    host.unsafeGetTensorImpl()->set_storage_keep_dtype(entry->second);
+    host.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(), offset);
+    host._set_conj(tensor.is_conj());
+    host._set_neg(tensor.is_neg());
+    if (written) {
+      slot->forget_packed();
+      written_.emplace_back(tensor, host);
+    }
+    return host;
+  }
+
+  void write_back() {
+    for (const auto& [tensor, host] : written_) {
+      const c10::Storage& storage = host.storage();
+      if (storage.nbytes() > tensor.storage().nbytes()) {
+        replace_slot(tensor.storage(), storage.nbytes());
+      }
+      if (tensor.sizes() != host.sizes() || tensor.strides() != host.strides()) {
+        restride(tensor, host.sizes(), host.strides(), host.storage_offset());
+      }
+      tensor._set_conj(host.is_conj());
+      fill_slot(*place_of(tensor).slot, storage);
+    }
+  }
+
+  static at::Tensor to_device(const at::Tensor& host) {
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        host.layout() == c10::kStrided && !host.is_quantized() && !host.is_nested(),
+        "The \"tvm\" device holds only dense, strided tensors. Keep sparse, ",
+        "quantized and nested ones on the CPU.");
+    return host.to(kDevice);
+  }
+
+ private:
+  static c10::Storage host_storage(Slot& slot) {
+    const c10::Storage::use_byte_size_t tag;
+    c10::Allocator* allocator = c10::GetCPUAllocator();
+    slot.touched = true;
+    if (void* memory = target().host_pointer(slot.address())) {
+      return {tag, slot.bytes, c10::DataPtr(memory, c10::Device(c10::kCPU)), allocator, true};
+    }
+    c10::Storage copy(tag, slot.bytes, allocator, true);
+    if (slot.bytes) target().download(copy.mutable_data(), slot.address(), slot.bytes);
+    return copy;
+  }
+
+  static void fill_slot(Slot& slot, const c10::Storage& host) {
+    slot.touched = true;
+    const size_t bytes = std::min(slot.bytes, host.nbytes());
+    if (bytes && target().host_pointer(slot.address()) != host.data()) {
+      target().upload(slot.address(), host.data(), bytes);
+    }
+  }
+
+  std::unordered_map<Slot*, c10::Storage> storages_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written_;
+};
+
+bool is_generator(const c10::Argument& argument) {
+  const auto optional = argument.type()->cast<c10::OptionalType>();
+  return optional && optional->getElementType()->kind() == c10::TypeKind::GeneratorType;
+}
+
+void fall_back_boxed(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const Operator op(handle);
+  // An op of the user's may take whatever tensors it likes.
+  if (op.name.starts_with("aten.")) {
+    check_devices(op, stack->data() + stack->size() - op.arguments.size());
+  }
+  fall_back(op, *stack);
+}
+
+}  // namespace
+
+void allow_fallback(const std::string& op) {
+  TORCH_CHECK(!settings.strict, op, " would fall back to ATen on the host with these arguments, ",
+              "which LAZY_TVM_STRICT forbids. Unset it to allow fallbacks.");
+}
+
+void fall_back(const Operator& op, torch::jit::Stack& stack) {
+  allow_fallback(op.name);
+  queue().synchronize("fallback");
+  metrics.fallbacks.add(op.name);
+
+  PlainDispatch plain;
+  const torch::jit::Stack arguments = torch::jit::pop(stack, op.arguments.size());
+  torch::jit::Stack host;
+  Mirror mirror;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (is_generator(op.handle.schema().arguments()[i])) {
+      host.emplace_back(host_generator(arguments[i].toOptional<at::Generator>()));
+    } else {
+      host.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+        return mirror.to_host(tensor, op.arguments[i].written);
+      }));
+    }
+  }
+  call_on(c10::kCPU, op.handle, host);
+  mirror.write_back();
+  for (size_t i = 0; i < host.size(); ++i) {
+    const int returned = op.returned_argument[i];
+    stack.push_back(returned >= 0 ? arguments[returned] : map_tensors(host[i], Mirror::to_device));
+  }
+}
+
+TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_boxed>());
+}
+
+}  // namespace lazy_tvm

@@ -1,0 +1,147 @@
+#include "record/recorder.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <torch/library.h>
+
+#include <map>
+
+#include "device/storage.h"
+#include "record/fallback.h"
+#include "record/shapes.h"
+#include "runtime/queue.h"
+
+namespace lazy_tvm {
+namespace {
+
+// Indexing by a mask gives a shape that depends on data.
+bool has_mask(const c10::IValue& indices) {
+  bool found = false;
+  for_each_tensor(indices, [&](const at::Tensor& index) { found |= index.itemsize() == 1; });
+  return found;
+}
+
+bool fits_the_tape(const c10::IValue& value) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    return !tensor.defined() ||
+           (is_compilable(tensor.scalar_type()) && !tensor.is_neg() && !tensor._is_zerotensor());
+  }
+  if (value.isList()) return std::ranges::all_of(value.toListRef(), fits_the_tape);
+  return value.isInt() || value.isDouble() || value.isBool() || value.isNone() ||
+         value.isString() || value.isDevice();
+}
+
+void prepare_writes(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
+                    const Shapes& shapes) {
+  size_t position = 0;
+  auto resized = shapes.resized.begin();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!op.arguments[i].written) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& written) {
+      if (resized != shapes.resized.end() && resized->first == position) {
+        restride(written, resized->second.sizes, resized->second.strides, written.storage_offset());
+        ++resized;
+      }
+      ++position;
+      if (op.may_write_overlapping) return;
+      at::assert_no_internal_overlap(written);
+      for (const c10::IValue& argument : arguments) {
+        if (argument.isTensor() && on_device(argument.toTensor())) {
+          at::assert_no_partial_overlap(written, argument.toTensor());
+        }
+      }
+    });
+  }
+}
+
+class Recorder final : public c10::OperatorKernel {
+ public:
+  explicit Recorder(const c10::OperatorHandle& handle) : op_(handle) {}
+
+  void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    record(op_, *stack);
+  }
+
+ private:
+  const Operator op_;
+};
+
+}  // namespace
+
+void check_devices(const Operator& op, c10::IValue* arguments) {
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    if (op.takes_host_indices && arguments[i].isList()) {
+      arguments[i] = map_tensors(arguments[i], [](const at::Tensor& index) {
+        return index.is_cpu() ? index.to(kDevice) : index;
+      });
+    }
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      TORCH_CHECK(tensor.is_privateuseone() ||
+                      (tensor.is_cpu() && tensor.dim() == 0 && !op.arguments[i].written),
+                  "Expected all tensors to be on the same device, but found at least two devices, ",
+                  kDevice, " and ", tensor.device(), "! (argument ",
+                  op.handle.schema().arguments()[i].name(), " of ", op.name, ")");
+    });
+  }
+}
+
+void record(const Operator& op, torch::jit::Stack& stack) {
+  enter_device();
+  const size_t count = op.arguments.size();
+  const auto arguments = torch::jit::last(stack, count);
+  check_devices(op, stack.data() + stack.size() - count);
+  if (!std::ranges::all_of(arguments, fits_the_tape) ||
+      (op.takes_host_indices && has_mask(arguments[1]))) {
+    return fall_back(op, stack);
+  }
+  const std::shared_ptr<const Shapes> shapes = infer_shapes(op, arguments);
+  if (!shapes->compilable) return fall_back(op, stack);
+  if (op.writes) prepare_writes(op, arguments, *shapes);
+
+  c10::SmallVector<Place, 8> places;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      if (tensor.is_privateuseone()) places.push_back(place_of(tensor));
+    });
+  }
+  c10::SmallVector<at::Tensor, 3> created;
+  for (const auto& shape : shapes->created) {
+    created.push_back(shape ? new_tensor(shape->sizes, shape->strides, shape->dtype)
+                            : at::Tensor());
+    if (shape) places.push_back(place_of(created.back()));
+  }
+  queue().append(op, arguments, created, places);
+
+  c10::SmallVector<c10::IValue, 3> results;
+  auto next = created.begin();
+  for (size_t i = 0; i < op.returned_argument.size(); ++i) {
+    if (op.returned_argument[i] >= 0) {
+      results.push_back(arguments[op.returned_argument[i]]);
+    } else if (const int64_t length = shapes->list_lengths[i]; length >= 0) {
+      results.emplace_back(std::vector<at::Tensor>(next, next + length));
+      next += length;
+    } else {
+      results.emplace_back(std::move(*next++));
+    }
+  }
+  torch::jit::drop(stack, count);
+  for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
+void record_ops(const std::vector<std::string>& names) {
+  static auto& libraries = *new std::map<std::string, torch::Library>;
+  for (const std::string& name : names) {
+    const std::string space = name.substr(0, name.find("::"));
+    const size_t dot = name.find('.');
+    const std::string overload = dot == name.npos ? "" : name.substr(dot + 1);
+    const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(),
+                                                                       overload.c_str());
+    auto [library, added] = libraries.try_emplace(
+        space, torch::Library::IMPL, space, c10::DispatchKey::PrivateUse1, __FILE__, __LINE__);
+    library->second.impl(
+        name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>(handle)));
+  }
+}
+
+}  // namespace lazy_tvm

@@ -1,0 +1,263 @@
+#include "record/shapes.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DefaultDtype.h>
+
+#include <algorithm>
+#include <cmath>
+#include <mutex>
+#include <unordered_map>
+
+#include "device/slot.h"
+#include "record/hash.h"
+#include "record/tape.h"
+
+namespace lazy_tvm {
+namespace {
+
+// Above this many elements, a trial on the CPU costs more than a Meta kernel written in Python.
+constexpr double kMostElementsTried = 1 << 22;
+constexpr size_t kMostRemembered = 1 << 16;
+
+// Scalars that eager might treat differently fall in different classes: it checks their signs,
+// and whether they fit a dtype.
+uint64_t scalar_class(double value) {
+  static constexpr double kBounds[] = {-3.4028234663852886e38,
+                                       -0x1p63,
+                                       -0x1p31,
+                                       -65504,
+                                       -32768,
+                                       -255,
+                                       -128,
+                                       -1,
+                                       0,
+                                       1,
+                                       127,
+                                       255,
+                                       32767,
+                                       65504,
+                                       0x1p31 - 1,
+                                       0x1p63,
+                                       3.3895313892515355e38,
+                                       3.4028234663852886e38};
+  if (!std::isfinite(value)) return std::isnan(value) ? 100 : 101 + (value > 0);
+  const double* bound = std::ranges::lower_bound(kBounds, value);
+  return 2 * (bound - kBounds) + (bound != std::end(kBounds) && *bound == value);
+}
+
+void add_to_key(Hash& key, const c10::IValue& value, bool shapeless) {
+  if (value.isTensor()) {
+    const at::Tensor& tensor = value.toTensor();
+    if (!tensor.defined()) return key.add(kUndefined);
+    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    key.add(kTensor | wrapped << 8 | static_cast<int>(tensor.scalar_type()) << 16 |
+            tensor.dim() << 24);
+    for (int64_t size : tensor.sizes()) key.add(size);
+    for (int64_t stride : tensor.strides()) key.add(stride);
+    if (!tensor.is_privateuseone()) {
+      const int64_t word = host_scalar_word(tensor);
+      key.add(scalar_class(tensor.is_floating_point() ? std::bit_cast<double>(word) : word));
+    }
+  } else if (value.isInt()) {
+    key.add(kInt);
+    key.add(shapeless ? scalar_class(value.toInt()) : value.toInt());
+  } else if (value.isDouble()) {
+    key.add(kFloat);
+    key.add(shapeless ? scalar_class(value.toDouble()) : std::bit_cast<uint64_t>(value.toDouble()));
+  } else if (value.isBool()) {
+    key.add(kBool | value.toBool() << 8);
+  } else if (value.isList()) {
+    key.add(kList | value.toListRef().size() << 8);
+    for (const c10::IValue& item : value.toListRef()) add_to_key(key, item, shapeless);
+  } else if (value.isString()) {
+    key.add(value.toStringView());
+  } else {
+    key.add(kNone);
+  }
+}
+
+// A guess at the elements that a trial would touch. One that is too low costs one eager op.
+double elements_touched(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  double total = 0;
+  std::vector<double> broadcast;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      total += std::max(tensor.numel(), span(tensor.sizes(), tensor.strides()));
+      broadcast.resize(std::max<size_t>(broadcast.size(), tensor.dim()), 1);
+      for (int64_t back = 0; back < tensor.dim(); ++back) {
+        broadcast[back] = std::max<double>(broadcast[back], tensor.size(-1 - back));
+      }
+    });
+    if (op.arguments[i].shapeless) continue;
+    if (arguments[i].isInt()) total += std::abs(static_cast<double>(arguments[i].toInt()));
+    if (arguments[i].isIntList()) {
+      double product = 1;
+      for (int64_t size : arguments[i].toIntList()) product *= std::max<int64_t>(size, 1);
+      total += product;
+    }
+  }
+  double product = 1;
+  for (double size : broadcast) product *= size;
+  return op.pointwise ? std::max(total, product) : total;
+}
+
+TensorShape shape_of(const at::Tensor& tensor) {
+  // Our new storages are dense, even where eager hands back a slice of something larger.
+  at::DimVector strides(tensor.is_non_overlapping_and_dense()
+                            ? tensor.strides().vec()
+                            : at::infer_dense_strides(tensor.sizes(), tensor.strides()));
+  return {tensor.scalar_type(), at::DimVector(tensor.sizes()), std::move(strides)};
+}
+
+using StandIn = c10::function_ref<at::Tensor(const at::Tensor&)>;
+
+Shapes trial(const Operator& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType device,
+             StandIn stand_in) {
+  torch::jit::Stack stack;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    stack.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      at::Tensor dummy = tensor.is_privateuseone() ? stand_in(tensor) : tensor;
+      if (op.arguments[i].written) written.emplace_back(tensor, dummy);
+      return dummy;
+    }));
+  }
+  call_on(device, op.handle, stack);
+
+  Shapes shapes;
+  for (size_t i = 0; i < written.size(); ++i) {
+    const auto& [tensor, dummy] = written[i];
+    if (tensor.sizes() != dummy.sizes()) shapes.resized.emplace_back(i, shape_of(dummy));
+  }
+  const auto add = [&](const c10::IValue& result) {
+    if (result.isNone() || !result.toTensor().defined()) return shapes.created.push_back({});
+    shapes.compilable &= is_compilable(result.toTensor().scalar_type());
+    shapes.created.push_back(shape_of(result.toTensor()));
+  };
+  for (size_t i = 0; i < stack.size(); ++i) {
+    shapes.list_lengths.push_back(stack[i].isList() ? stack[i].toListRef().size() : -1);
+    if (op.returned_argument[i] >= 0) continue;
+    if (stack[i].isList()) {
+      std::ranges::for_each(stack[i].toListRef(), add);
+    } else {
+      add(stack[i]);
+    }
+  }
+  return shapes;
+}
+
+Shapes try_on_cpu(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const auto filled_with = [&](int value) {
+    return trial(op, arguments, c10::kCPU, [&](const at::Tensor& like) {
+      return at::empty({span(like.sizes(), like.strides())}, like.scalar_type())
+          .fill_(value)
+          .as_strided(like.sizes(), like.strides());
+    });
+  };
+  // Zeros are good indices and bad divisors. What fails on both is not the data's fault.
+  try {
+    return filled_with(0);
+  } catch (const c10::Error&) {
+    const std::exception_ptr first = std::current_exception();
+    try {
+      return filled_with(1);
+    } catch (const c10::Error&) {
+      std::rethrow_exception(first);
+    }
+  }
+}
+
+// What Meta kernels let through is mostly a matter of dtypes, which show on shrunken operands too.
+void check_dtypes(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (op.name == "aten.convolution") {
+    for (size_t i : {1, 2}) {
+      for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+        const c10::ScalarType input = arguments[0].toTensor().scalar_type();
+        TORCH_CHECK(tensor.scalar_type() == input, "Input type (", input, ") and ",
+                    i == 1 ? "weight" : "bias", " type (", tensor.scalar_type(),
+                    ") should be the same");
+      });
+    }
+  }
+  // A list of sizes would no longer fit the operands, and not every kernel checks.
+  if (std::ranges::any_of(arguments, &c10::IValue::isIntList)) return;
+  if (op.name.ends_with("backward") || op.name.starts_with("aten.native_")) return;
+  const auto shrunken = [](const at::Tensor& like) {
+    at::DimVector sizes(like.sizes());
+    for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);
+    return at::empty(sizes, like.scalar_type()).fill_(1);
+  };
+  const auto is_size = [](const c10::IValue& value) { return value.isInt() && value.toInt() > 64; };
+  if (!op.pointwise && std::ranges::any_of(arguments, is_size)) return;
+  try {
+    trial(op, arguments, c10::kCPU, shrunken);
+  } catch (const c10::Error& error) {
+    const std::string& message = error.msg();
+    if (message.find("type") != message.npos || message.find("implemented") != message.npos) throw;
+  }
+}
+
+// The Meta kernels of convolution forget that channels-last operands give channels-last results.
+void follow_convolution_layout(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
+                               Shapes& shapes) {
+  if (!op.name.starts_with("aten.convolution")) return;
+  const size_t input = op.name == "aten.convolution" ? 0 : 1;
+  auto format = arguments[input].toTensor().suggest_memory_format();
+  if (format == c10::MemoryFormat::Contiguous) {
+    format = arguments[input + 1].toTensor().suggest_memory_format();
+  }
+  for (auto& shape : shapes.created) {
+    if (!shape || shape->sizes.size() < 4) continue;
+    *shape = shape_of(at::empty(shape->sizes, at::dtype(shape->dtype).device(c10::kMeta), format));
+  }
+}
+
+Shapes work_out(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  PlainDispatch plain;
+  if (elements_touched(op, arguments) <= kMostElementsTried) return try_on_cpu(op, arguments);
+  Shapes shapes;
+  try {
+    shapes = trial(op, arguments, c10::kMeta, [](const at::Tensor& like) {
+      return at::empty_strided(like.sizes(), like.strides(), like.options().device(c10::kMeta));
+    });
+  } catch (const std::exception&) {
+    return try_on_cpu(op, arguments);  // for eager's own error, or for want of a Meta kernel
+  }
+  check_dtypes(op, arguments);
+  follow_convolution_layout(op, arguments, shapes);
+  return shapes;
+}
+
+struct Memo {
+  std::mutex mutex;
+  std::unordered_map<Hash, std::shared_ptr<const Shapes>, Hash::Bucket> shapes;
+};
+
+Memo& memo = *new Memo;
+
+}  // namespace
+
+bool is_compilable(c10::ScalarType dtype) {
+  return dtype <= c10::kDouble || dtype == c10::kBool || dtype == c10::kBFloat16;
+}
+
+std::shared_ptr<const Shapes> infer_shapes(const Operator& op,
+                                           c10::ArrayRef<c10::IValue> arguments) {
+  Hash key;
+  key.add(op.id + static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()));
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    add_to_key(key, arguments[i], op.arguments[i].shapeless);
+  }
+  {
+    std::lock_guard lock(memo.mutex);
+    if (auto found = memo.shapes.find(key); found != memo.shapes.end()) return found->second;
+  }
+  auto shapes = std::make_shared<const Shapes>(work_out(op, arguments));
+  std::lock_guard lock(memo.mutex);
+  if (memo.shapes.size() >= kMostRemembered) memo.shapes.clear();
+  return memo.shapes[key] = shapes;
+}
+
+}  // namespace lazy_tvm

@@ -1,0 +1,39 @@
+// The metadata of an op's results, and whether eager accepts its arguments.
+//
+// Meta kernels skip checks and get strides wrong, so the authority is the CPU kernel itself, run
+// once on dummy data and remembered. Meta kernels stand in only where that would be slow.
+#pragma once
+
+#include <ATen/core/DimVector.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "record/operator.h"
+
+namespace lazy_tvm {
+
+struct TensorShape {
+  c10::ScalarType dtype;
+  at::DimVector sizes, strides;
+};
+
+struct Shapes {
+  // The op's new tensors in order, with lists flattened; empty where one is undefined.
+  std::vector<std::optional<TensorShape>> created;
+  // For each result, the length of its list, or -1 if it is a single tensor.
+  std::vector<int64_t> list_lengths;
+  // Written tensors that the op resizes, each by its position among the written ones.
+  std::vector<std::pair<size_t, TensorShape>> resized;
+  // False if a result has a dtype that kernels do not handle.
+  bool compilable = true;
+};
+
+bool is_compilable(c10::ScalarType dtype);
+
+// Throws what eager would. Must be called with none of our locks held.
+std::shared_ptr<const Shapes> infer_shapes(const Operator& op,
+                                           c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace lazy_tvm

@@ -1,0 +1,102 @@
+#include <c10/util/Exception.h>
+#include <c10/util/SmallVector.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "runtime/target.h"
+#include "runtime/thread_pool.h"
+
+namespace lazy_tvm {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
+
+// The host processor. With a `tag`, addresses are ones that fault on the host, which lets tests
+// prove that shared code never touches device memory.
+class CpuTarget final : public Target {
+ public:
+  explicit CpuTarget(Address tag) : tag_(tag) {}
+
+  Address allocate(size_t bytes) override {
+    // Huge pages spare strided kernels their TLB misses; below two, too much would be wasted.
+    const bool huge = bytes >= 2 * kHugePage;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes) != 0) return 0;
+#ifdef MADV_HUGEPAGE
+    if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+    return reinterpret_cast<Address>(memory) ^ tag_;
+  }
+
+  void release(Address address) override { std::free(real(address)); }
+
+  std::pair<size_t, size_t> memory_info() override {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    return {sysconf(_SC_AVPHYS_PAGES) * page, sysconf(_SC_PHYS_PAGES) * page};
+  }
+
+  void* host_pointer(Address address) override { return tag_ ? nullptr : real(address); }
+
+  void upload(Address to, const void* from, size_t bytes) override {
+    std::memcpy(real(to), from, bytes);
+  }
+
+  void download(void* to, Address from, size_t bytes) override {
+    std::memcpy(to, real(from), bytes);
+  }
+
+  void launch(const Launch& launch) override {
+    Arguments arguments(2, integer(0));
+    for (Address pointer : launch.pointers) {
+      arguments.push_back(integer(reinterpret_cast<int64_t>(real(pointer))));
+      arguments.back().type_index = kTVMFFIOpaquePtr;
+    }
+    for (int64_t number : launch.numbers) arguments.push_back(integer(number));
+    pool_.run(launch.tasks, launch.cost, launch.threads, [&](int64_t begin, int64_t end) {
+      Arguments mine = arguments;
+      mine[0].v_int64 = begin;
+      mine[1].v_int64 = end;
+      TVMFFIAny result{};
+      TVMFFIFunctionGetCellPtr(launch.kernel)
+          ->safe_call(launch.kernel, mine.data(), static_cast<int32_t>(mine.size()), &result);
+    });
+  }
+
+  void finish() override {}
+
+ private:
+  using Arguments = c10::SmallVector<TVMFFIAny, 32>;
+
+  static TVMFFIAny integer(int64_t value) {
+    TVMFFIAny any{};
+    any.type_index = kTVMFFIInt;
+    any.v_int64 = value;
+    return any;
+  }
+
+  void* real(Address address) const { return reinterpret_cast<void*>(address ^ tag_); }
+
+  const Address tag_;
+  ThreadPool pool_;
+};
+
+Target* selected = nullptr;
+
+}  // namespace
+
+void select_target(const std::string& name) {
+  TORCH_CHECK(name == "llvm" || name == "opaque", "lazy_tvm has no runtime for target ", name);
+  selected = new CpuTarget(name == "opaque" ? Address{1} << 55 : 0);
+}
+
+Target& target() {
+  TORCH_CHECK(selected, "import lazy_tvm before using the \"tvm\" device");
+  return *selected;
+}
+
+}  // namespace lazy_tvm

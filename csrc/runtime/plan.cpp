@@ -1,0 +1,138 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+
+#include "runtime/metrics.h"
+#include "runtime/replay.h"
+#include "runtime/settings.h"
+
+namespace lazy_tvm {
+namespace {
+
+class Run {
+ public:
+  Run(const Plan& plan, const Tape& tape, Block& workspace, int threads)
+      : tape_(tape), threads_(threads), fresh_packs_(plan.packed.size()) {
+    for (const Tape::Entry& entry : tape.slots) {
+      const bool in_memory =
+          !(entry.flags & kFresh) || ((entry.flags & kLive) && (entry.flags & kWritten));
+      bases_.push_back(in_memory ? entry.slot->address() : 0);
+      if (entry.flags & kWritten) entry.slot->forget_packed();
+    }
+    if (workspace.bytes() < static_cast<size_t>(plan.workspace_bytes)) {
+      workspace = Block();
+      release_spare_memory();
+      workspace = Block(plan.workspace_bytes);
+    }
+    bases_.push_back(workspace.address());
+    for (size_t i = 0; i < plan.packed.size(); ++i) {
+      const Packed* kept = find_packed(plan.packed[i]);
+      if (!kept || !kept->memory) fresh_packs_[i] = Block(plan.packed[i].bytes);
+      bases_.push_back(fresh_packs_[i] ? fresh_packs_[i].address() : kept->memory.address());
+    }
+  }
+
+  bool execute(const Step& step) {
+    if (step.kind == Step::kCheck) {
+      uint8_t failed = 0;
+      target().download(&failed, address(step.pointers[0]), 1);
+      return !failed;
+    }
+    if (step.kind != Step::kLaunch) {
+      call_aten(step);
+    } else if (step.packs < 0 || fresh_packs_[step.packs]) {
+      launch(step);
+    }
+    return true;
+  }
+
+  // A first request only leaves a note: most slots are written, or dead, before a second.
+  void keep_packed(const Plan& plan) {
+    for (size_t i = 0; i < plan.packed.size(); ++i) {
+      Block& fresh = fresh_packs_[i];
+      const PackedBuffer& buffer = plan.packed[i];
+      Packed* kept = find_packed(buffer);
+      const int64_t total = packed_bytes + static_cast<int64_t>(fresh.bytes());
+      if (fresh && kept && !kept->memory && total <= settings.packed_weight_bytes) {
+        packed_bytes += fresh.bytes();
+        kept->memory = std::move(fresh);
+      }
+    }
+    for (const PackedBuffer& buffer : plan.packed) {
+      std::vector<Packed>& notes = tape_.slots[buffer.source.base].slot->packed;
+      if (notes.size() < kMostPacksOfASlot && !find_packed(buffer)) {
+        notes.push_back({buffer.recipe, address(buffer.source), Block()});
+      }
+    }
+  }
+
+  int64_t launches = 0;
+
+ private:
+  // A data set that is read slice by slice would otherwise collect a note for each.
+  static constexpr size_t kMostPacksOfASlot = 16;
+
+  Address address(const Location& at) const {
+    return bases_[at.base] + at.bytes + (at.number < 0 ? 0 : tape_.numbers[at.number] * at.scale);
+  }
+
+  Packed* find_packed(const PackedBuffer& buffer) const {
+    for (Packed& kept : tape_.slots[buffer.source.base].slot->packed) {
+      if (kept.recipe == buffer.recipe && kept.source == address(buffer.source)) return &kept;
+    }
+    return nullptr;
+  }
+
+  void launch(const Step& step) {
+    pointers_.clear();
+    numbers_.clear();
+    for (const Location& location : step.pointers) pointers_.push_back(address(location));
+    for (int64_t position : step.numbers) numbers_.push_back(tape_.numbers[position]);
+    target().launch({step.kernel, step.tasks, step.cost, threads_, pointers_, numbers_});
+    ++launches;
+  }
+
+  void call_aten(const Step& step) {
+    PlainDispatch plain;
+    const Operator& op = *tape_.nodes[step.node].op;
+    (step.kind == Step::kLibrary ? metrics.library_calls : metrics.fallbacks).add(op.name);
+    auto input = step.inputs.begin();
+    std::vector<at::Tensor> results;
+    Tape::Call call = tape_.decode(step.node, [&](const TensorOperand& operand) {
+      const TensorLocation& at = *input++;
+      HostView view(address(at.location), operand.dtype, at.sizes, at.strides);
+      return operand.written ? results.emplace_back(view.tensor().clone()) : view.tensor();
+    });
+    for (at::Tensor& created : call_on_host(op, call)) {
+      if (created.defined()) results.push_back(std::move(created));
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      const TensorLocation& at = step.outputs.at(i);
+      HostView(address(at.location), results[i].scalar_type(), at.sizes, at.strides)
+          .assign(results[i]);
+    }
+  }
+
+  const Tape& tape_;
+  const int threads_;
+  std::vector<Address> bases_, pointers_;
+  std::vector<int64_t> numbers_;
+  std::vector<Block> fresh_packs_;
+};
+
+}  // namespace
+
+bool Plan::run(const Tape& tape, Block& workspace, int threads) const {
+  try {
+    Run run(*this, tape, workspace, threads);
+    const bool passed = std::ranges::all_of(steps, [&](const Step& s) { return run.execute(s); });
+    target().finish();
+    metrics.kernel_launches += run.launches;
+    if (passed) run.keep_packed(*this);
+    return passed;
+  } catch (const std::exception&) {
+    return false;  // the replay meets the same error, and knows whose it is
+  }
+}
+
+}  // namespace lazy_tvm

@@ -1,0 +1,65 @@
+// A compiled graph: a flat list of steps over planned buffers. Written by lazy_tvm/plan.py.
+//
+// Note [Commit after checks]
+// A plan allocates first, and writes to no storage that existed before it until every step that
+// can fail has passed. So after a failure the tape's inputs are intact, and replaying it op by op
+// finds the op at fault, with exactly the ops before it done.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "record/tape.h"
+#include "runtime/guards.h"
+#include "runtime/memory.h"
+
+namespace lazy_tvm {
+
+// The start of `base`, plus `bytes`, plus `scale` times a number of the tape if it has one.
+// Bases count the tape's slots, then the workspace, then each packed buffer.
+struct Location {
+  int64_t base, bytes, number, scale;
+};
+
+struct TensorLocation {
+  Location location;
+  std::vector<int64_t> sizes, strides;
+};
+
+struct Step {
+  enum Kind { kLaunch, kCheck, kFallback, kLibrary };
+
+  Kind kind = kLaunch;
+  // kLaunch. A kCheck fails if the byte at its one pointer is set.
+  TVMFFIObjectHandle kernel = nullptr;
+  int64_t tasks = 0, cost = 0;
+  std::vector<Location> pointers;
+  std::vector<int64_t> numbers;
+  int64_t packs = -1;  // the packed buffer that it fills, unless that is still good
+  // kFallback and kLibrary: a node of the tape, its tensor operands, then its written and its new
+  // tensors.
+  int64_t node = 0;
+  std::vector<TensorLocation> inputs, outputs;
+};
+
+// A buffer computed from one slot alone, and worth keeping until that slot is written.
+struct PackedBuffer {
+  Location source;
+  int64_t recipe, bytes;
+};
+
+struct Plan {
+  // False if a step failed. The tape's inputs are then as they were.
+  bool run(const Tape& tape, Block& workspace, int threads) const;
+
+  Guards guards;
+  int64_t workspace_bytes = 0;
+  std::vector<PackedBuffer> packed;
+  std::vector<Step> steps;
+  std::shared_ptr<void> kernels;  // keeps their code loaded
+};
+
+}  // namespace lazy_tvm

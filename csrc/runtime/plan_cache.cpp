@@ -1,0 +1,35 @@
+#include "runtime/plan_cache.h"
+
+#include "runtime/settings.h"
+
+namespace lazy_tvm {
+
+std::shared_ptr<const Plan> PlanCache::find(Tape& tape) {
+  for (auto [at, end] = by_key_.equal_range(tape.key); at != end; ++at) {
+    const auto entry = at->second;
+    if (entry->structure == tape.structure && entry->plan->guards.bind(tape.numbers)) {
+      recent_.splice(recent_.begin(), recent_, entry);
+      return entry->plan;
+    }
+  }
+  return nullptr;
+}
+
+void PlanCache::insert(const Tape& tape, std::shared_ptr<const Plan> plan) {
+  recent_.push_front({tape.key, tape.structure, std::move(plan)});
+  by_key_.emplace(tape.key, recent_.begin());
+  while (std::ssize(recent_) > settings.max_plans) {
+    const auto oldest = std::prev(recent_.end());
+    auto at = by_key_.equal_range(oldest->key).first;
+    while (at->second != oldest) ++at;
+    by_key_.erase(at);
+    recent_.pop_back();
+  }
+}
+
+void PlanCache::clear() {
+  by_key_.clear();
+  recent_.clear();
+}
+
+}  // namespace lazy_tvm

@@ -1,0 +1,48 @@
+// Running recorded ops through ATen on the host.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "record/tape.h"
+#include "runtime/target.h"
+
+namespace lazy_tvm {
+
+// Device memory as a CPU tensor: the memory itself where the host can touch it, otherwise a copy.
+class HostView {
+ public:
+  HostView(Address first, c10::ScalarType dtype, c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
+  const at::Tensor& tensor() const { return tensor_; }
+  // Makes the device see what was written to tensor().
+  void write_back() const;
+  void assign(const at::Tensor& values) const;
+
+ private:
+  Address first_;
+  size_t bytes_;
+  at::Tensor tensor_;
+};
+
+// Returns the op's new tensors, in the tape's order.
+std::vector<at::Tensor> call_on_host(const Operator& op, Tape::Call& call);
+
+struct Failure {
+  enum Kind { kRuntime, kIndex, kValue, kMemory };
+
+  [[noreturn]] void raise() const;
+
+  Kind kind;
+  std::string message;
+  int64_t dropped_steps = 0;
+};
+
+// Runs a tape op by op. If one fails, the rest are dropped, and what they were to create is lost.
+// `recovering` says that this follows a failed plan, rather than standing in for a missing one.
+std::optional<Failure> replay(const Tape& tape, bool recovering);
+
+// Marks as lost what a tape was to create.
+void drop(const Tape& tape);
+
+}  // namespace lazy_tvm

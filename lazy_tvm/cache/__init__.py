@@ -1,0 +1,1 @@
+"""Plans and kernels kept between flushes and between processes."""

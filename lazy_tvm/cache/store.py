@@ -1,0 +1,73 @@
+"""Plans and kernels by key, on disk and loaded."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import json
+import struct
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lazy_tvm.cache.disk import Folder
+from lazy_tvm.targets import Binary, Loaded, Target
+
+_HEADER = struct.Struct("<qq")
+
+
+@dataclass
+class LoadedKernel:
+    function: Loaded
+    tasks: int
+    cost: int
+
+
+@functools.cache
+def _version(fingerprint: str) -> str:
+    """Covers the compiler's own source, so that no edit can meet code built before it."""
+    digest = hashlib.sha256(f"{fingerprint} {torch.__version__}".encode())
+    for package in ("apache-tvm", "apache-tvm-ffi"):
+        digest.update(importlib.metadata.version(package).encode())
+    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:24]
+
+
+class Store:
+    def __init__(self, root: Path, target: Target) -> None:
+        self._target = target
+        self._folder = Folder(root, _version(target.fingerprint()))
+        # Plans own their kernels, so this is bounded as they are.
+        self._loaded: weakref.WeakValueDictionary[str, LoadedKernel] = weakref.WeakValueDictionary()
+
+    def plans(self, key: str) -> Iterator[dict[str, Any]]:
+        """Those of one structure and one set of sizes, which differ in their other guards."""
+        for name in self._folder.names(f"plans/{key}"):
+            if (data := self._folder.read(name)) is not None:
+                yield json.loads(data)
+
+    def add_plan(self, key: str, plan: dict[str, Any]) -> None:
+        data = json.dumps(plan, separators=(",", ":")).encode()
+        self._folder.write(f"plans/{key}/{hashlib.sha256(data).hexdigest()[:16]}", data)
+
+    def kernel(self, key: str) -> LoadedKernel | None:
+        if (kernel := self._loaded.get(key)) is not None:
+            return kernel
+        if (data := self._folder.read(f"kernels/{key}")) is None:
+            return None
+        return self._load(key, Binary(data[_HEADER.size :], *_HEADER.unpack_from(data)))
+
+    def add_kernel(self, key: str, binary: Binary) -> LoadedKernel:
+        self._folder.write(f"kernels/{key}", _HEADER.pack(binary.tasks, binary.cost) + binary.code)
+        return self._load(key, binary)
+
+    def _load(self, key: str, binary: Binary) -> LoadedKernel:
+        kernel = LoadedKernel(self._target.load(binary.code), binary.tasks, binary.cost)
+        self._loaded[key] = kernel
+        return kernel

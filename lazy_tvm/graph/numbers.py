@@ -1,0 +1,144 @@
+"""The numbers of a tape, and what a compile assumes about them.
+
+Every number is pinned to its value unless it is handed out as a `Number`. A `Number` reaches
+kernels at run time, and whatever Python learns about one becomes a guard. csrc/runtime/guards.cpp
+evaluates the formulas and checks the pins.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Sequence
+
+_OPCODES = [
+    "constant", "to_float",
+    "int_add", "int_sub", "int_mul", "int_eq", "int_lt", "int_le",
+    "float_add", "float_sub", "float_mul", "float_truediv", "float_eq", "float_lt", "float_le",
+]  # fmt: skip
+
+
+def float_of(word: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", word))[0])
+
+
+def _word_of(value: float) -> int:
+    if isinstance(value, float):
+        return int(struct.unpack("q", struct.pack("d", value))[0])
+    return (value + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+class Numbers:
+    def __init__(self, words: Sequence[int]) -> None:
+        self.words = list(words)
+        self.formulas: list[tuple[int, int, int]] = []
+        self._pinned = set(range(len(words)))
+
+    def free(self, position: int, is_float: bool = False) -> Number:
+        """Hand out a recorded number. Once for each, before anything pins it."""
+        self._pinned.discard(position)
+        return Number(self, position, is_float)
+
+    def pin(self, position: int) -> None:
+        self._pinned.add(position)
+
+    def pins(self) -> list[tuple[int, int]]:
+        return [(position, self.words[position]) for position in sorted(self._pinned)]
+
+    def derive(self, opcode: str, a: int, b: int, result: float) -> Number:
+        self.formulas.append((_OPCODES.index(opcode), a, b))
+        self.words.append(_word_of(result))
+        return Number(self, len(self.words) - 1, isinstance(result, float))
+
+
+class Number:
+    """An int or a float whose value may differ when the plan is run again."""
+
+    __slots__ = ("is_float", "numbers", "position")
+
+    def __init__(self, numbers: Numbers, position: int, is_float: bool) -> None:
+        self.numbers, self.position, self.is_float = numbers, position, is_float
+
+    @property
+    def hint(self) -> int | float:
+        """The value this time. Nothing that is compiled may depend on it."""
+        word = self.numbers.words[self.position]
+        return float_of(word) if self.is_float else word
+
+    def pin(self) -> int | float:
+        """The value, which the plan will now require bit for bit."""
+        self.numbers.pin(self.position)
+        return self.hint
+
+    def _as(self, other: Number | float, is_float: bool) -> Number:
+        if not isinstance(other, Number):
+            value = float(other) if is_float else int(other)
+            return self.numbers.derive("constant", _word_of(value), 0, value)
+        if is_float and not other.is_float:
+            return self.numbers.derive("to_float", other.position, 0, float(other.hint))
+        return other
+
+    def _apply(self, name: str, a: Number | float, b: Number | float) -> Number:
+        if not isinstance(a, Number | int | float) or not isinstance(b, Number | int | float):
+            return NotImplemented  # type: ignore[no-any-return]
+        is_float = name == "truediv" or any(
+            x.is_float if isinstance(x, Number) else isinstance(x, float) for x in (a, b)
+        )
+        x, y = self._as(a, is_float), self._as(b, is_float)
+        if name == "truediv" and y.hint == 0:  # Python raises where the runtime follows IEEE
+            result = x.pin() * float("inf" if _word_of(y.pin()) == 0 else "-inf")
+            return self._as(result, True)
+        opcode = f"{'float' if is_float else 'int'}_{name}"
+        result = getattr(operator, name)(x.hint, y.hint)
+        return self.numbers.derive(opcode, x.position, y.position, result)
+
+    def _compare(self, name: str, a: Number | float, b: Number | float) -> bool:
+        outcome = self._apply(name, a, b)
+        return outcome if outcome is NotImplemented else bool(outcome.pin())  # type: ignore[return-value]
+
+    def __add__(self, other: Number | float) -> Number:
+        return self._apply("add", self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Number | float) -> Number:
+        return self._apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Number:
+        return self._apply("sub", other, self)
+
+    def __mul__(self, other: Number | float) -> Number:
+        return self._apply("mul", self, other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Number | float) -> Number:
+        return self._apply("truediv", self, other)
+
+    def __rtruediv__(self, other: float) -> Number:
+        return self._apply("truediv", other, self)
+
+    def __neg__(self) -> Number:
+        return self * -1
+
+    def __eq__(self, other: object) -> bool:
+        return self._compare("eq", self, other)  # type: ignore[arg-type]
+
+    def __lt__(self, other: Number | float) -> bool:
+        return self._compare("lt", self, other)
+
+    def __le__(self, other: Number | float) -> bool:
+        return self._compare("le", self, other)
+
+    def __gt__(self, other: Number | float) -> bool:
+        return self._compare("lt", other, self)
+
+    def __ge__(self, other: Number | float) -> bool:
+        return self._compare("le", other, self)
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+def pinned(scalar: Number | float) -> int | float:
+    return scalar.pin() if isinstance(scalar, Number) else scalar

@@ -1,0 +1,270 @@
+"""The nodes that are not pointwise, and the few forms built straight on them.
+
+op         inputs                    attr
+reduce     x                         (combine, dims)
+scan       x                         (combine, dim)
+sort       int64 keys                none; gives the positions of the smallest, along the last dim
+scatter    base, values, *indices    `Scatter`
+contract   a, b                      `Contraction`
+store      x                         whether it is a packed weight, worth keeping between runs
+empty                                none; its elements are undefined
+check      a bool                    none; fails the plan if that is true
+attention  operands                  (`Attention`, the scale)
+call       operands                  `Call`
+result     an attention or a call    which of its results
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lazy_tvm.graph.index import Axis, Index, axes, dense_strides, dot, gathered
+from lazy_tvm.graph.layout import memory_order
+from lazy_tvm.graph.value import (
+    Scalar,
+    Shape,
+    Value,
+    as_value,
+    constant,
+    current_graph,
+    make,
+    where,
+    within,
+)
+
+# A reduction this short is cheaper as pointwise ops, which fuse with anything.
+_MOST_UNROLLED = 4
+# Selecting among more parts than this costs more than writing each into place.
+_MOST_SELECTED = 4
+
+
+class Scatter(NamedTuple):
+    offset: Index  # into the base's memory, for each element of the values
+    combine: str | None  # a pointwise op; None overwrites, and the last write wins
+    independent: tuple[int, ...]  # dims along which no two values meet
+
+
+class Contraction(NamedTuple):
+    """a[batch..., rows..., depth...] times b[batch..., depth..., columns], summed over depth."""
+
+    batch: int
+    depth: int
+
+
+class Result(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+
+class Call(NamedTuple):
+    """A node of the tape, run by ATen."""
+
+    node: int
+    library: bool = False
+
+
+def identity(combine: str, dtype: torch.dtype) -> float:
+    if combine in ("add", "mul"):
+        return int(combine == "mul")
+    if dtype == torch.bool:
+        return combine == "min"
+    if dtype.is_floating_point:
+        return math.inf if combine == "min" else -math.inf
+    return torch.iinfo(dtype).max if combine == "min" else torch.iinfo(dtype).min
+
+
+def _layout_of(x: Value, dims: Sequence[int]) -> tuple[int, ...]:
+    order = memory_order([x.strides[dim] for dim in dims])
+    return dense_strides([x.shape[dim] for dim in dims], order)
+
+
+def reduce(x: Value, combine: str, dims: Sequence[int], keepdim: bool = False) -> Value:
+    """Fold `dims` with add, mul, max or min. Widen half types first."""
+    dims = sorted({dim % x.rank for dim in dims}) if x.rank else []
+    kept = [dim for dim in range(x.rank) if dim not in dims]
+    shape = tuple(x.shape[dim] for dim in kept)
+    count = math.prod(x.shape[dim] for dim in dims)
+    if x.numel == 0:
+        result = constant(identity(combine, x.dtype), x.dtype, shape)
+    elif count <= _MOST_UNROLLED:
+        last = x.permute(kept + dims)
+        corners = itertools.product(*(range(x.shape[dim]) for dim in dims))
+        parts = [last.reindex(shape, lambda i, at=at: [*i, *at]) for at in corners]  # type: ignore[misc]
+        if combine == "add" and x.dtype.is_floating_point:
+            parts.append(constant(0, x.dtype))  # a sum is never -0
+        result = functools.reduce(lambda a, b: a.apply(combine, b), parts)
+    else:
+        result = make("reduce", shape, x.dtype, (x,), (combine, tuple(dims)), _layout_of(x, kept))
+    if keepdim:
+        return result.reshape([1 if dim in dims else n for dim, n in enumerate(x.shape)])
+    return result
+
+
+def scan(x: Value, combine: str, dim: int) -> Value:
+    """The running fold along `dim`, with add, mul, max, min or logaddexp."""
+    if x.numel == 0 or x.rank == 0:
+        return x
+    strides = _layout_of(x, range(x.rank))
+    return make("scan", x.shape, x.dtype, (x,), (combine, dim % x.rank), strides)
+
+
+def smallest(keys: Value, count: int) -> Value:
+    """The positions of the `count` smallest int64 keys along the last dim, in stable order."""
+    shape = (*keys.shape[:-1], count)
+    if 0 in shape or keys.shape[-1] == 1:
+        return constant(0, torch.int64, shape)
+    return make("sort", shape, torch.int64, (keys,))
+
+
+def copy_of(x: Value, strides: tuple[int, ...] | None = None, packed: bool = False) -> Value:
+    """A node of its own in memory, contiguous unless `strides` are given."""
+    return make("store", x.shape, x.dtype, (x,), packed, strides, shared=packed)
+
+
+def stored(x: Value, strides: tuple[int, ...] | None = None) -> Value:
+    """`x` in the given dense layout, for a consumer that reads memory: a copy only if need be."""
+    strides = dense_strides(x.shape) if strides is None else strides
+    if x.numel == 0 or x.address()[1] == dot(axes(x.shape), strides):
+        return x
+    return make("store", x.shape, x.dtype, (x,), False, strides)
+
+
+def strided(x: Value) -> Value:
+    """`x` as something that an offset and non-negative strides describe."""
+    strides = x.address()[1].strides(x.rank)
+    if strides is not None and min(strides, default=0) >= 0:
+        return x
+    return stored(x, _layout_of(x, range(x.rank)))
+
+
+def whole_source(x: Value) -> Value | None:
+    """The node of which `x` is a mere rearrangement, each element appearing once."""
+    source, offset = x.address()
+    strides = offset.strides(x.rank)
+    if strides is None or offset.constant or source.numel != x.numel:
+        return None
+    dense = dense_strides(x.shape, memory_order(strides))
+    return source if offset == dot(axes(x.shape), dense) else None
+
+
+def empty(
+    shape: Sequence[int], dtype: torch.dtype, strides: tuple[int, ...] | None = None
+) -> Value:
+    return make("empty", tuple(shape), dtype, strides=strides, shared=False)
+
+
+def scatter(
+    base: Value,
+    values: Value,
+    position: Callable[[list[Index], Callable[[int, int], Index]], Sequence[Index]],
+    indices: Sequence[Value] = (),
+    combine: str | None = None,
+    *,
+    unique: bool = False,
+) -> Value:
+    """`base`, with the element of `values` at `i` sent to `position(i, pick)`.
+
+    `indices` have the shape of `values`, and `pick` is as in `Value.gather`. `unique` promises
+    that no two elements go to one place.
+    """
+    if values.numel == 0 or base.numel == 0:
+        return base
+    at = position(axes(values.shape), gathered)
+    independent = tuple(range(values.rank)) if unique else _lone_axes(at)
+    if whole_source(base) is None:
+        base = copy_of(base, _layout_of(base, range(base.rank)))
+    source, at = base.resolve(at)
+    attr = Scatter(dot(at, source.strides), combine, independent)
+    inputs = (source, values, *indices)
+    result = make("scatter", source.shape, base.dtype, inputs, attr, source.strides)
+    return result if base is source else result.reindex(base.shape, lambda _: base.attr)
+
+
+def _lone_axes(at: Sequence[Index]) -> tuple[int, ...]:
+    alone = (next(iter(index.terms)) for index in at if len(index.terms) == 1)
+    return tuple(atom.id for atom in alone if isinstance(atom, Axis))
+
+
+def contract(a: Value, b: Value, batch: int = 0, depth: int = 1) -> Value:
+    """See `Contraction`. Widen half types first."""
+    shape = (*a.shape[: a.rank - depth], b.shape[-1])
+    rows, columns = math.prod(shape[batch:-1]), shape[-1]
+    length = math.prod(a.shape[a.rank - depth :])
+    if a.dtype.is_floating_point and rows > 1 and columns > 2 and length > 2 and 0 not in shape:
+        return make("contract", shape, a.dtype, (a, b), Contraction(batch, depth))
+    # A product with a vector reads each element once, so there is nothing to tile.
+    full = (*a.shape, columns)
+    left = a.unsqueeze(-1).expand(full)
+    right = b.reindex(full, lambda i: i[:batch] + i[a.rank - depth :])
+    return reduce(left * right, "add", range(a.rank - depth, a.rank))
+
+
+def check(bad: Value) -> None:
+    """Fail the step if any element is true. See Note [Commit after checks]."""
+    if bad.numel and not (bad.op == "const" and not bad.attr):
+        flag = reduce(bad, "max", range(bad.rank))
+        current_graph().effects.append(make("check", (), torch.bool, (flag,)))
+
+
+def several(
+    op: str, operands: Sequence[Value], attr: Any, results: Sequence[Result]
+) -> list[Value]:
+    """A node that reads its operands from memory and has several results."""
+    inputs = tuple(map(strided, operands))
+    node = make(op, (), torch.bool, inputs, (attr, tuple(results)))
+    if op == "call":
+        current_graph().effects.append(node)
+    return [
+        make("result", shape, dtype, (node,), position, strides)
+        if 0 not in shape
+        else constant(0, dtype, shape)
+        for position, (shape, dtype, strides) in enumerate(results)
+    ]
+
+
+def overlay(base: Value, part: Value, starts: Sequence[int]) -> Value:
+    """`base` with `part` laid over it from `starts` on; what sticks out is cut off."""
+    if part.numel == 0 or base.numel == 0:
+        return base
+    inside = constant(True, torch.bool, base.shape)
+    for own, start, size in zip(axes(base.shape), starts, part.shape, strict=True):
+        inside = inside & within(base.shape, own, start, start + size - 1)
+    moved = part.reindex(
+        base.shape,
+        lambda i: [(k - s).clamp(0, n - 1) for k, s, n in zip(i, starts, part.shape, strict=True)],
+    )
+    return where(inside, moved, base)
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Value | Scalar = 0) -> Value:
+    """Add (before, after) elements to each dim; a negative width removes some."""
+    shape = [n + before + after for n, (before, after) in zip(x.shape, widths, strict=True)]
+    return overlay(as_value(fill, x.dtype).expand(shape), x, [before for before, _ in widths])
+
+
+def concatenate(parts: Sequence[Value], dim: int) -> Value:
+    first = parts[0]
+    dim %= first.rank
+    shape = (*first.shape[:dim], sum(x.shape[dim] for x in parts), *first.shape[dim + 1 :])
+    selected = len(parts) <= _MOST_SELECTED or 0 in shape
+    if selected:
+        result = constant(0, first.dtype, shape)
+    else:
+        result = empty(shape, first.dtype, dense_strides(shape, memory_order(first.strides)))
+    starts = [0] * first.rank
+    for part in parts:
+        if selected:
+            result = overlay(result, part, starts)
+        else:
+            result = scatter(
+                result, part, lambda i, _: [k + s for k, s in zip(i, starts, strict=True)]
+            )
+        starts[dim] += part.shape[dim]
+    return result

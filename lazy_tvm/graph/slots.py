@@ -1,0 +1,81 @@
+"""The slots of a tape as storages, leaving offsets and sizes free wherever that is safe."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazy_tvm.graph.numbers import Number
+from lazy_tvm.graph.storage import INTEGER_OF_SIZE, Storage, View
+from lazy_tvm.graph.tape import Operand, Slot
+from lazy_tvm.graph.value import Source, Value, current_graph, make
+
+
+def _input(source: Source, size: int, dtype: torch.dtype) -> Value:
+    return make("input", (size,), dtype, attr=source)
+
+
+class ReadOnlySlot:
+    """Each view is an input of its own, at a free offset, so a new slice compiles nothing."""
+
+    def __init__(self, slot: Slot) -> None:
+        self._bytes = slot.bytes.hint
+        self._whole: dict[torch.dtype, Number] = {}
+
+    def read(self, operand: Operand) -> Value:
+        offset = operand.offset
+        # Views of a whole storage, as weights are, stay one input for as long as they coincide.
+        if operand.span * operand.dtype.itemsize == self._bytes:
+            first = self._whole.setdefault(operand.dtype, offset)
+            if first is not offset and first == offset:
+                offset = first
+        flat = _input(Source(operand.slot, offset.position), operand.span, operand.dtype)
+        return Storage(flat).read(View(operand.dtype, 0, operand.sizes, operand.strides))
+
+
+class WrittenSlot:
+    """One that existed is seen through the window that the tape touches, which may move."""
+
+    def __init__(self, index: int, slot: Slot) -> None:
+        self._slot = slot
+        used = [operand for operand in slot.operands if operand.span] or slot.operands
+        dtypes = {operand.dtype for operand in used}
+        dtype = used[0].dtype
+        if len(dtypes) > 1:
+            dtype = INTEGER_OF_SIZE[min(each.itemsize for each in dtypes)]
+        self._start: Number | None = None
+        if slot.fresh or len(dtypes) > 1:
+            size = int(slot.bytes.pin()) // dtype.itemsize
+        else:
+            self._start = min((operand.offset for operand in used), key=lambda x: x.hint)
+            size = int(max(x.offset.hint + x.span for x in used) - self._start.hint)
+        self._source = Source(index, None if self._start is None else self._start.position)
+        self._before = None if slot.fresh or not size else _input(self._source, size, dtype)
+        self._storage = (
+            Storage.undefined(size, dtype) if self._before is None else Storage(self._before)
+        )
+
+    def _view(self, operand: Operand) -> View:
+        if math.prod(operand.sizes) == 0 or operand.offset is self._start:
+            offset = 0
+        else:
+            moved = operand.offset if self._start is None else operand.offset - self._start
+            offset = int(moved.pin())
+        return View(operand.dtype, offset, operand.sizes, operand.strides)
+
+    def read(self, operand: Operand) -> Value:
+        return self._storage.read(self._view(operand))
+
+    def write(self, operand: Operand, value: Value) -> None:
+        self._storage.write(self._view(operand), value)
+
+    def finish(self) -> None:
+        """Make what is left in a live slot an output of the graph."""
+        if not (self._slot.live and self._slot.written):
+            return
+        graph, contents = current_graph(), self._storage.flat()
+        if contents.numel and contents is not self._before:
+            graph.outputs[self._source] = contents
+            if self._before is not None:
+                graph.overwritten[self._source] = self._before

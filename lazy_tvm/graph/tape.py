@@ -1,0 +1,168 @@
+"""Reads a flushed tape. See Note [Tape encoding] in csrc/record/tape.h."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from lazy_tvm.graph.numbers import Number, Numbers, float_of
+
+_NONE, _UNDEFINED, _BOOL, _INT, _FLOAT, _TENSOR, _HOST_SCALAR, _LIST, _OBJECT = range(9)
+_LIVE, _FRESH, _WRITTEN = 1, 2, 4
+
+_DTYPES = dict(
+    enumerate(
+        [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+        + [torch.float16, torch.float32, torch.float64]
+    )
+) | {11: torch.bool, 15: torch.bfloat16}
+_MEMORY_FORMATS = [
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+]
+# Scalars are free, but for these, which choose what is computed.
+_PINNED_SCALARS = frozenset({"exponent", "ord", "correction"})
+# Arguments declared as int or float are pinned, but for these, which change from step to step.
+_FREE_ARGUMENTS = frozenset({"lr", "seed", "counter"})
+
+
+@dataclass(eq=False)
+class Operand:
+    """A device tensor: a strided view of one of the tape's slots."""
+
+    slot: int
+    dtype: torch.dtype
+    offset: Number
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def span(self) -> int:
+        """Elements from the first to just past the last."""
+        if 0 in self.sizes:
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+
+
+@dataclass
+class HostScalar:
+    """A 0-dim CPU tensor that is not just a wrapped Python number."""
+
+    value: Number
+    dtype: torch.dtype
+
+
+@dataclass
+class Node:
+    op: OpOverload
+    arguments: list[Any]  # in the schema's order
+    created: list[Operand | None]
+
+
+@dataclass
+class Slot:
+    live: bool
+    fresh: bool
+    written: bool
+    bytes: Number
+    operands: list[Operand] = field(default_factory=list)
+
+
+@functools.cache
+def _find_op(name: str) -> OpOverload:
+    space, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
+    return op
+
+
+@functools.cache
+def _argument_kinds(op: OpOverload) -> list[str]:
+    def kind(argument: Any) -> str:
+        declared = str(argument.real_type).removeprefix("Optional[").removeprefix("List[")
+        declared = declared.rstrip("]")
+        if argument.name in _FREE_ARGUMENTS:
+            return "free"
+        if declared == "number":
+            return "pinned" if argument.name in _PINNED_SCALARS else "free"
+        return declared
+
+    return [kind(argument) for argument in op._schema.arguments]
+
+
+class Tape:
+    def __init__(
+        self,
+        structure: Sequence[int],
+        numbers: Sequence[int],
+        op_names: Mapping[int, str],
+        strings: Sequence[str],
+        slot_count: int,
+    ) -> None:
+        self.numbers = Numbers(numbers)
+        self._structure, self._strings = structure, strings
+        self._at = self._number_at = 0
+        end = len(structure) - slot_count - 1
+        self.default_dtype = _DTYPES[structure[end]]
+        self.slots = [
+            Slot(bool(f & _LIVE), bool(f & _FRESH), bool(f & _WRITTEN), self.numbers.free(position))
+            for position, f in enumerate(structure[end + 1 :], len(numbers) - slot_count)
+        ]
+        self.nodes: list[Node] = []
+        while self._at < end:
+            op = _find_op(op_names[self._word()])
+            arguments = [self._value(kind) for kind in _argument_kinds(op)]
+            self.nodes.append(Node(op, arguments, [self._value("") for _ in range(self._word())]))
+
+    def _word(self) -> int:
+        self._at += 1
+        return self._structure[self._at - 1]
+
+    def _free(self, is_float: bool = False) -> Number:
+        self._number_at += 1
+        return self.numbers.free(self._number_at - 1, is_float)
+
+    def _pinned(self, count: int) -> tuple[int, ...]:
+        self._number_at += count
+        return tuple(self.numbers.words[self._number_at - count : self._number_at])
+
+    def _value(self, kind: str) -> Any:
+        tag = self._word()
+        if tag == _TENSOR:
+            slot, dtype, rank = self._word(), _DTYPES[self._word()], self._word()
+            operand = Operand(slot, dtype, self._free(), self._pinned(rank), self._pinned(rank))
+            self.slots[slot].operands.append(operand)
+            return operand
+        if tag in (_INT, _FLOAT):
+            if kind == "free":
+                return self._free(tag == _FLOAT)
+            (word,) = self._pinned(1)
+            return float_of(word) if tag == _FLOAT else _enumeration(kind, word)
+        if tag == _HOST_SCALAR:
+            dtype, wrapped = _DTYPES[self._word()], self._word()
+            value = self._free(dtype.is_floating_point)
+            if not wrapped:
+                return HostScalar(value, dtype)
+            return bool(value.pin()) if dtype == torch.bool else value
+        if tag == _LIST:
+            length, _ = self._word(), self._word()
+            return [self._value(kind) for _ in range(length)]
+        if tag == _OBJECT:
+            position, _ = self._word(), self._word()
+            return self._strings[position]
+        return bool(self._word()) if tag == _BOOL else None
+
+
+def _enumeration(kind: str, word: int) -> Any:
+    if kind == "ScalarType":
+        return _DTYPES[word]
+    if kind == "MemoryFormat":
+        return _MEMORY_FORMATS[word]
+    return torch.strided if kind == "Layout" else word

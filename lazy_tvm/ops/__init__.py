@@ -1,0 +1,20 @@
+"""How each ATen op becomes graph nodes: by a rule here, or by one of PyTorch's decompositions."""
+
+from lazy_tvm.ops import (  # noqa: F401  (importing a family registers its rules)
+    activation,
+    arithmetic,
+    attention,
+    convolution,
+    creation,
+    elementary,
+    indexing,
+    loss,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    reduction,
+)
+from lazy_tvm.ops.registry import recorded_ops
+
+__all__ = ["recorded_ops"]

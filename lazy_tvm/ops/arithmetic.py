@@ -1,0 +1,223 @@
+"""Arithmetic, comparisons and logic."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from lazy_tvm.graph.numbers import pinned
+from lazy_tvm.graph.primitives import check
+from lazy_tvm.graph.value import Scalar, Value, as_value, constant, where
+from lazy_tvm.ops.promotion import Operand, elementwise, promote, result_type
+from lazy_tvm.ops.registry import aten, lowers, lowers_in_decompositions
+
+
+@lowers(aten.add.Tensor, aten.add.Scalar)
+@elementwise(2)
+def add(a: Value, b: Value, alpha: Scalar = 1) -> Value:
+    return b.apply("fma", alpha, a)
+
+
+@lowers(aten.sub.Tensor, aten.sub.Scalar)
+@elementwise(2)
+def sub(a: Value, b: Value, alpha: Scalar = 1) -> Value:
+    return b.apply("fma", -as_value(alpha, a.dtype), a)
+
+
+@lowers(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(a: Operand, b: Operand, alpha: Scalar = 1) -> Value:
+    return sub(b, a, alpha)
+
+
+@lowers(aten.mul.Tensor, aten.mul.Scalar)
+@elementwise(2)
+def mul(a: Value, b: Value) -> Value:
+    return a * b
+
+
+@lowers(aten.div.Tensor, aten.div.Scalar)
+@elementwise(2, to_float=True)
+def true_divide(a: Value, b: Value) -> Value:
+    return a / b
+
+
+def _checked(b: Value) -> Value:
+    if not b.dtype.is_floating_point:
+        check(b.eq(0))
+    return b
+
+
+def _has_wrong_sign(rest: Value, b: Value) -> Value:
+    return rest.ne(0) & (rest < 0).ne(b < 0)
+
+
+@lowers(aten.floor_divide.default, aten.floor_divide.Scalar)
+@elementwise(2)
+def floor_divide(a: Value, b: Value) -> Value:
+    rest = a.apply("mod", _checked(b))
+    borrow = _has_wrong_sign(rest, b).cast(a.dtype)
+    if not a.dtype.is_floating_point:
+        return a / b - borrow
+    near = (a - rest) / b - borrow
+    whole = near.apply("floor")
+    whole = where(near - whole > 0.5, whole + 1, whole)
+    whole = where(near.eq(0), constant(0, a.dtype).apply("copysign", a / b), whole)
+    return where(b.eq(0), a / b, whole)
+
+
+@lowers(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc":
+        x, y = promote(a, b)
+        return (x / _checked(y)).apply("trunc")
+    return true_divide(a, b) if rounding_mode is None else floor_divide(a, b)
+
+
+@lowers(aten.fmod.Tensor, aten.fmod.Scalar)
+def fmod(a: Operand, b: Operand) -> Value:
+    x, y = promote(a, b)
+    return x.apply("mod", _checked(y))
+
+
+@lowers(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(a: Operand, b: Operand) -> Value:
+    x, y = promote(a, b)
+    rest = x.apply("mod", _checked(y))
+    return where(_has_wrong_sign(rest, y), rest + y, rest)
+
+
+@lowers(aten.addcmul.default)
+@elementwise(3)
+def addcmul(x: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
+    return x + a * value * b
+
+
+@lowers(aten.addcdiv.default)
+@elementwise(3, to_float=True)
+def addcdiv(x: Value, a: Value, b: Value, value: Scalar = 1) -> Value:
+    return x + a * value / b
+
+
+@lowers(aten.lerp.Scalar, aten.lerp.Tensor)
+@elementwise(3)
+def lerp(start: Value, end: Value, weight: Value) -> Value:
+    small = weight.apply("abs") < 0.5
+    return where(small, weight, weight - 1).apply("fma", end - start, where(small, start, end))
+
+
+def _integer_power(x: Value, exponent: Value) -> Value:
+    result, square = constant(1, x.dtype), x
+    for bit in range(8 * x.dtype.itemsize - 1 + (x.dtype == torch.uint8)):
+        result = where((exponent.apply("shr", bit) & 1).ne(0), result * square, result)
+        square = square * square
+    unit = x.eq(1) | x.eq(-1)
+    return where(exponent < 0, where(unit, where((exponent & 1).ne(0), x, 1), 0), result)
+
+
+@lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar)
+@elementwise(2)
+def power(x: Value, exponent: Value) -> Value:
+    return x.apply("pow", exponent) if x.dtype.is_floating_point else _integer_power(x, exponent)
+
+
+_SHORT_POWERS: dict[float, Callable[[Value], Value]] = {
+    0: lambda x: constant(1, x.dtype, x.shape),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.apply("sqrt"),
+    -0.5: lambda x: 1 / x.apply("sqrt"),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@lowers(aten.pow.Tensor_Scalar)
+def constant_power(x: Value, exponent: Scalar) -> Value:
+    short = _SHORT_POWERS.get(pinned(exponent))
+    if short is None:
+        return power(x, exponent)
+    return elementwise(1)(short)(x.cast(result_type(x, exponent)))
+
+
+@lowers(aten.neg.default)
+def neg(x: Value) -> Value:
+    return -x
+
+
+@lowers(aten.abs.default)
+def absolute(x: Value) -> Value:
+    return x.apply("abs")
+
+
+@lowers(aten.sign.default, aten.sgn.default)
+def sign(x: Value) -> Value:
+    return x if x.dtype == torch.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+@lowers(aten.clamp.default, aten.clamp.Tensor)
+def clamp(x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
+    result = x.cast(result_type(*(each for each in (x, low, high) if each is not None)))
+    for name, bound in (("max", low), ("min", high)):
+        if bound is not None:
+            result = result.apply(name, as_value(bound, result.dtype))
+    return result
+
+
+lowers(aten.clamp_min.default, aten.clamp_min.Tensor)(clamp)
+
+
+@lowers(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(x: Value, high: Operand) -> Value:
+    return clamp(x, None, high)
+
+
+@lowers(aten.where.self)
+def select(condition: Value, a: Operand, b: Operand) -> Value:
+    return where(condition.cast(torch.bool), *promote(a, b))
+
+
+@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(x: Value, mask: Value, value: Operand) -> Value:
+    return where(mask, as_value(value, x.dtype), x)
+
+
+@lowers(aten.isnan.default)
+def isnan(x: Value) -> Value:
+    return x.ne(x)
+
+
+def _binary(name: str, a: Operand, b: Operand, swapped: bool = False) -> Value:
+    x, y = promote(a, b)
+    return y.apply(name, x) if swapped else x.apply(name, y)
+
+
+def _logical(name: str, *operands: Value) -> Value:
+    first, *others = (as_value(x, torch.bool) for x in operands)
+    return first.apply(name, *others)
+
+
+for _name in ("eq", "ne", "lt", "le"):
+    lowers(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(
+        functools.partial(_binary, _name)
+    )
+lowers(aten.gt.Tensor, aten.gt.Scalar)(functools.partial(_binary, "lt", swapped=True))
+lowers(aten.ge.Tensor, aten.ge.Scalar)(functools.partial(_binary, "le", swapped=True))
+lowers(aten.maximum.default)(functools.partial(_binary, "max"))
+lowers(aten.minimum.default)(functools.partial(_binary, "min"))
+for _name in ("and", "or", "xor"):
+    lowers(getattr(aten, f"bitwise_{_name}").Tensor)(functools.partial(_binary, _name))
+    lowers_in_decompositions(getattr(aten, f"bitwise_{_name}").Scalar)(
+        functools.partial(_binary, _name)
+    )
+for _name in ("and", "or", "xor", "not"):
+    lowers(getattr(aten, f"logical_{_name}").default)(functools.partial(_logical, _name))
+lowers(aten.bitwise_not.default)(Value.__invert__)
+lowers(aten.bitwise_left_shift.Tensor, aten.__lshift__.Tensor, aten.__lshift__.Scalar)(
+    functools.partial(_binary, "shl")
+)
+lowers(aten.bitwise_right_shift.Tensor, aten.__rshift__.Tensor, aten.__rshift__.Scalar)(
+    functools.partial(_binary, "shr")
+)

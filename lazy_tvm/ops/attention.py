@@ -1,0 +1,116 @@
+"""Scaled dot-product attention: kept whole in float32, and taken apart where that cannot be."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from lazy_tvm.graph.attention import Attention
+from lazy_tvm.graph.index import axes, dense_strides
+from lazy_tvm.graph.primitives import Result, contract, reduce, several
+from lazy_tvm.graph.value import Value, where, within
+from lazy_tvm.ops.promotion import widen
+from lazy_tvm.ops.registry import aten, lowers
+
+# Beyond this, a tile of heads no longer fits a kernel's scratch.
+_LARGEST_TILED_HEAD = 256
+
+
+def _is_tiled(q: Value, k: Value) -> bool:
+    return q.dtype == torch.float32 and q.shape[-1] <= _LARGEST_TILED_HEAD and q.numel * k.numel > 0
+
+
+def _by_position(like: Value, rank: int = 4) -> Result:
+    """Heads lie inside positions, as the projections on either side have them."""
+    shape = like.shape[:rank]
+    return Result(shape, like.dtype, dense_strides(shape, [0, 2, 1, 3][:rank]))
+
+
+def _tiled(
+    operands: list[Value],
+    q: Value,
+    k: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    results: list[Result],
+) -> list[Value]:
+    batch, heads, queries, size = q.shape
+    _, kv_heads, keys, _ = k.shape
+    problem = Attention(
+        batch, heads, kv_heads, queries, keys, size, causal, mask is not None, len(results) == 3
+    )
+    masks = [] if mask is None else [mask.cast(q.dtype).expand((batch, heads, queries, keys))]
+    return several("attention", [*operands, *masks], (problem, scale), results)
+
+
+def _for_each_head(x: Value, q: Value) -> Value:
+    group = q.shape[1] // x.shape[1]
+    return x.reindex((*q.shape[:2], *x.shape[2:]), lambda i: [i[0], i[1] // group, *i[2:]])
+
+
+def _scores(q: Value, k: Value, mask: Value | None, causal: bool, scale: float) -> Value:
+    scores = contract(q, _for_each_head(k, q).movedim(-1, -2), 2) * scale
+    if causal:
+        *_, query, key = axes(scores.shape)
+        scores = where(within(scores.shape, query - key, 0, q.shape[2]), scores, -math.inf)
+    return scores if mask is None else scores + mask.cast(q.dtype)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout: float,
+    causal: bool,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value, Value]:
+    dtype, scale = q.dtype, 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    q, k, v = widen(q), widen(k), widen(v)
+    if _is_tiled(q, k):
+        results = [_by_position(q), _by_position(q, 3)]
+        out, logsumexp = _tiled([q, k, v], q, k, attn_mask, causal, scale, results)
+        return out.cast(dtype), logsumexp
+    scores = _scores(q, k, attn_mask, causal, scale)
+    largest = reduce(scores, "max", [3], keepdim=True)
+    largest = where(largest.eq(-math.inf), 0, largest)
+    weights = (scores - largest).apply("exp")
+    total = reduce(weights, "add", [3], keepdim=True)
+    total = where(total.eq(0), 1, total)  # a query that sees nothing gives zeros
+    out = contract(weights, _for_each_head(v, q), 2) / total
+    return out.cast(dtype), (largest + total.apply("log")).reshape(q.shape[:3])
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def attention_backward(
+    grad: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    out: Value,
+    logsumexp: Value,
+    dropout: float,
+    causal: bool,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> list[Value]:
+    dtype, scale = q.dtype, 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+    grad, q, k, v, out = map(widen, (grad, q, k, v, out))
+    if _is_tiled(q, k):
+        results = [_by_position(x) for x in (q, k, v)]
+        found = _tiled([grad, q, k, v, out, logsumexp], q, k, attn_mask, causal, scale, results)
+        return [x.cast(dtype) for x in found]
+
+    def over_queries(weights: Value, x: Value) -> Value:
+        each = contract(weights.movedim(-1, -2), x, 2)
+        grouped = each.reshape([*k.shape[:2], q.shape[1] // k.shape[1], *each.shape[2:]])
+        return reduce(grouped, "add", [2])
+
+    weights = (_scores(q, k, attn_mask, causal, scale) - logsumexp.unsqueeze(-1)).apply("exp")
+    of_weights = contract(grad, _for_each_head(v, q).movedim(-1, -2), 2)
+    of_scores = weights * (of_weights - reduce(grad * out, "add", [3], keepdim=True)) * scale
+    of_q = contract(of_scores, _for_each_head(k, q), 2)
+    return [x.cast(dtype) for x in (of_q, over_queries(of_scores, q), over_queries(weights, grad))]

@@ -1,0 +1,169 @@
+"""Convolutions in any number of dims, as contractions over windows with the channels innermost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lazy_tvm.graph.index import Index
+from lazy_tvm.graph.primitives import contract, pad, reduce, scatter, stored
+from lazy_tvm.graph.value import Shape, Value, constant
+from lazy_tvm.ops.promotion import widen
+from lazy_tvm.ops.registry import aten, lowers
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    """Of the plain convolution from `inputs` to `outputs`; a transposed one runs it backward."""
+
+    inputs: Shape
+    outputs: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: int
+
+    @property
+    def rank(self) -> int:
+        return len(self.kernel)
+
+    @property
+    def padded(self) -> list[int]:
+        """The input positions that windows reach, counted from the start of the padding."""
+        steps = zip(self.outputs, self.stride, self.kernel, self.dilation, strict=True)
+        return [(o - 1) * s + (k - 1) * d + 1 for o, s, k, d in steps]
+
+    def position(self, output: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+        steps = zip(output, self.stride, tap, self.dilation, strict=True)
+        return [o * s + k * d for o, s, k, d in steps]
+
+
+def _by_group(x: Value, groups: int) -> Value:
+    """[batch, channels, ...] as [groups, batch, ..., channels of a group]."""
+    split = x.reshape([x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    return split.permute([1, 0, *range(3, split.rank), 2])
+
+
+def _from_groups(x: Value) -> Value:
+    groups, batch, *space, channels = x.shape
+    ordered = x.permute([1, 0, x.rank - 1, *range(2, x.rank - 1)])
+    return ordered.reshape([batch, groups * channels, *space])
+
+
+def _filters(weight: Value, groups: int) -> Value:
+    """As [groups, taps..., inputs, outputs]."""
+    split = weight.reshape([groups, weight.shape[0] // groups, *weight.shape[1:]])
+    return split.permute([0, *range(3, split.rank), 2, 1])
+
+
+def _windows(x: Value, at: _Geometry) -> Value:
+    """As [groups, batch, outputs..., taps..., channels of a group]."""
+    widths = [(p, n - i - p) for p, n, i in zip(at.padding, at.padded, at.inputs, strict=True)]
+    last = x.movedim(1, -1)
+    if all(before <= 0 and after <= 0 for before, after in widths):
+        padded = pad(stored(last), [(0, 0), *widths, (0, 0)])
+    else:
+        padded = stored(pad(last, [(0, 0), *widths, (0, 0)]))
+    grouped, rank = _by_group(padded.movedim(-1, 1), at.groups), at.rank
+    return grouped.reindex(
+        (*grouped.shape[:2], *at.outputs, *at.kernel, grouped.shape[-1]),
+        lambda i: [*i[:2], *at.position(i[2 : 2 + rank], i[2 + rank : -1]), i[-1]],
+    )
+
+
+def _forward(x: Value, weight: Value, at: _Geometry) -> Value:
+    return _from_groups(contract(_windows(x, at), _filters(weight, at.groups), 1, at.rank + 1))
+
+
+def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
+    filters, rank = _filters(weight, at.groups), at.rank
+    if set(at.stride) == {1}:  # a convolution again, by the filters reversed
+        reach = [
+            (k - 1) * d - p for k, d, p in zip(at.kernel, at.dilation, at.padding, strict=True)
+        ]
+        back = _Geometry(
+            at.outputs, at.inputs, at.kernel, at.stride, tuple(reach), at.dilation, at.groups
+        )
+        flipped = filters.movedim(-1, -2).reindex(
+            (*filters.shape[:-2], filters.shape[-1], filters.shape[-2]),
+            lambda i: [
+                i[0],
+                *(n - 1 - k for n, k in zip(at.kernel, i[1:-2], strict=True)),
+                *i[-2:],
+            ],
+        )
+        return _from_groups(contract(_windows(grad, back), flipped, 1, rank + 1))
+    # With a stride most taps would meet only gaps, so each window's share is computed and added in.
+    batch, channels = grad.shape[0], weight.shape[1]
+    columns = filters.movedim(-1, 1)
+    columns = columns.reshape(
+        [*columns.shape[:2], columns.numel // (at.groups * filters.shape[-1])]
+    )
+    rows = _by_group(stored(grad.movedim(1, -1)).movedim(-1, 1), at.groups)
+    shares = contract(rows, columns, 1, 1).reshape([*rows.shape[:-1], *at.kernel, channels])
+    canvas = scatter(
+        constant(0, grad.dtype, [batch, *at.padded, at.groups, channels]),
+        shares,
+        lambda i, _: [i[1], *at.position(i[2 : 2 + rank], i[2 + rank : -1]), i[0], i[-1]],
+        combine="add",
+    )
+    widths = [(-p, i + p - n) for p, n, i in zip(at.padding, at.padded, at.inputs, strict=True)]
+    return _from_groups(pad(canvas, [(0, 0), *widths, (0, 0), (0, 0)]).movedim(-2, 0))
+
+
+def _weight_gradient(x: Value, grad: Value, at: _Geometry) -> Value:
+    windows, rank = _windows(x, at), at.rank
+    by_tap = windows.permute([0, *range(2 + rank, windows.rank), *range(1, 2 + rank)])
+    filters = contract(by_tap, _by_group(grad, at.groups), 1, rank + 1)
+    ordered = filters.permute([0, rank + 2, rank + 1, *range(1, rank + 1)])
+    return ordered.reshape([grad.shape[1], *ordered.shape[2:]])
+
+
+def _geometry(
+    x: Value,
+    weight: Value,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> _Geometry:
+    kernel, given = weight.shape[2:], x.shape[2:]
+    strides, pads, dilations, extra = (
+        tuple(each) * (len(kernel) // len(each))
+        for each in (stride, padding, dilation, output_padding or [0])
+    )
+    sizes = zip(given, kernel, strides, pads, dilations, extra, strict=True)
+    if transposed:
+        inputs = tuple((n - 1) * s - 2 * p + (k - 1) * d + e + 1 for n, k, s, p, d, e in sizes)
+        return _Geometry(inputs, given, kernel, strides, pads, dilations, groups)
+    outputs = tuple((n + 2 * p - (k - 1) * d - 1) // s + 1 for n, k, s, p, d, _ in sizes)
+    return _Geometry(given, outputs, kernel, strides, pads, dilations, groups)
+
+
+@lowers(aten.convolution.default)
+def convolution(x: Value, weight: Value, bias: Value | None, *options: object) -> Value:
+    at = _geometry(x, weight, *options)  # type: ignore[arg-type]
+    transposed = options[3]
+    result = (_input_gradient if transposed else _forward)(widen(x), widen(weight), at)
+    if bias is not None:
+        result = result + widen(bias).reshape([bias.numel] + [1] * at.rank)
+    return result.cast(x.dtype)
+
+
+@lowers(aten.convolution_backward.default)
+def convolution_backward(
+    grad: Value, x: Value, weight: Value, bias_sizes: object, *options: object
+) -> tuple[Value, Value, Value]:
+    """All three gradients: those that nobody asked for are dead code."""
+    at = _geometry(x, weight, *options[:-1])  # type: ignore[arg-type]
+    transposed, dtype = options[3], x.dtype
+    grad, x, weight = widen(grad), widen(x), widen(weight)
+    if transposed:
+        of_input, of_weight = _forward(grad, weight, at), _weight_gradient(grad, x, at)
+    else:
+        of_input, of_weight = _input_gradient(grad, weight, at), _weight_gradient(x, grad, at)
+    of_bias = reduce(grad, "add", [0, *range(2, grad.rank)])
+    return of_input.cast(dtype), of_weight.cast(dtype), of_bias.cast(dtype)

@@ -1,0 +1,149 @@
+"""Runs PyTorch's decompositions on graph values.
+
+They see tensors with real strides over a `Storage`, so their views and in-place writes behave as
+they do on the device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from lazy_tvm.graph.index import dense_strides
+from lazy_tvm.graph.numbers import Number
+from lazy_tvm.graph.primitives import concatenate
+from lazy_tvm.graph.storage import Storage, View
+from lazy_tvm.graph.value import Value, constant
+from lazy_tvm.ops.registry import UnsupportedError, aten
+
+_MOST_LITERAL_ELEMENTS = 16
+_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
+
+# Lowers one op, given its arguments in the schema's order and how to read and write its tensors.
+Invoke = Callable[[OpOverload, list[Any], Callable[[Any], Any], Callable[[Any, Value], None]], Any]
+
+
+class _Traced(torch.Tensor):
+    """`shadow`, on the Meta device, has PyTorch work out what each view looks at."""
+
+    shadow: torch.Tensor
+    contents: Storage
+
+    @staticmethod
+    def __new__(cls, shadow: torch.Tensor, contents: Storage) -> _Traced:
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls,
+            shadow.shape,
+            shadow.stride(),
+            shadow.storage_offset(),
+            dtype=shadow.dtype,
+            device="cpu",
+        )
+        tensor.shadow, tensor.contents = shadow, contents
+        return tensor
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise UnsupportedError(f"{func} was called outside the tracing of its decomposition")
+
+    def place(self) -> View:
+        shadow = self.shadow
+        return View(
+            shadow.dtype, int(shadow.storage_offset()), tuple(shadow.shape), shadow.stride()
+        )
+
+
+def _wrap(x: Any) -> Any:
+    if isinstance(x, Number):
+        return x.pin()
+    if not isinstance(x, Value):
+        return x
+    shadow = torch.empty_strided(x.shape, dense_strides(x.shape), dtype=x.dtype, device="meta")
+    traced = _Traced(shadow, Storage.undefined(x.numel, x.dtype))
+    _write(traced, x)
+    return traced
+
+
+def _literal(tensor: torch.Tensor) -> Value:
+    if not 0 < tensor.numel() <= _MOST_LITERAL_ELEMENTS or not tensor.is_cpu or tensor.is_complex():
+        raise UnsupportedError("a decomposition made a tensor that is no small constant")
+    parts = [constant(x, tensor.dtype, (1,)) for x in tensor.flatten().tolist()]
+    return concatenate(parts, 0).reshape(tensor.shape)
+
+
+def _read(x: Any) -> Any:
+    if isinstance(x, _Traced):
+        return x.contents.read(x.place())
+    if isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex):
+        raise UnsupportedError("a decomposition used complex numbers")
+    return _literal(x) if isinstance(x, torch.Tensor) else x
+
+
+def _write(x: _Traced, value: Value) -> None:
+    x.contents.write(x.place(), value.cast(x.dtype).expand(x.shape))
+
+
+def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    rest = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs[a.name] if a.name in kwargs else a.default_value for a in rest)]
+
+
+class _Tracing(TorchDispatchMode):
+    def __init__(self, invoke: Invoke, can_lower: Callable[[OpOverload], bool]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._invoke, self._can_lower = invoke, can_lower
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is aten.lift_fresh.default:
+            return _wrap(_read(args[0]))
+        if self._can_lower(op):
+            arguments = _in_schema_order(op, args, kwargs)
+            results = self._invoke(op, arguments, _read, _write)
+            if op._schema.is_mutable and results is None:
+                written = [
+                    x for x, a in zip(arguments, op._schema.arguments, strict=True) if a.is_write
+                ]
+                return written[0] if len(written) == 1 else tuple(written)
+            return tree_map(_wrap, results)
+        with self:
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        if op.is_view or op is aten._unsafe_view.default:
+            base = args[0] if isinstance(args[0], _Traced) else _wrap(_read(args[0]))
+            views = op(base.shadow, *args[1:], **kwargs)
+            return tree_map(lambda shadow: _Traced(shadow, base.contents), views)
+        if op.namespace == "aten" and op.has_kernel_for_dispatch_key(_COMPOSITE):
+            if {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded}.isdisjoint(op.tags):
+                with self:
+                    return op._op_dk(_COMPOSITE, *args, **kwargs)
+        raise UnsupportedError(f"{op} has no rule")
+
+
+def decompose(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    invoke: Invoke,
+    can_lower: Callable[[OpOverload], bool],
+) -> Any:
+    args, kwargs = tree_map(_wrap, (args, kwargs))
+    try:
+        with _Tracing(invoke, can_lower):
+            results = function(*args, **kwargs)
+    except UnsupportedError:
+        raise
+    except Exception as error:  # eager accepted these arguments, so the decomposition is at fault
+        raise UnsupportedError(f"its decomposition raised {error!r}") from error
+    return tree_map(_read, results)

@@ -1,0 +1,130 @@
+"""Layer norm and batch norm. Variances are taken about the mean, in a second pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lazy_tvm.graph.primitives import reduce
+from lazy_tvm.graph.value import Value, constant
+from lazy_tvm.ops.promotion import widen
+from lazy_tvm.ops.reduction import count_of
+from lazy_tvm.ops.registry import Mutation, aten, lowers
+
+
+def _mean(x: Value, dims: Sequence[int]) -> Value:
+    return reduce(x, "add", dims, keepdim=True) / count_of(x, dims)
+
+
+def moments(x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    mean = _mean(x, dims)
+    return mean, _mean((x - mean) * (x - mean), dims)
+
+
+def _inverse_deviation(variance: Value, eps: float) -> Value:
+    return 1 / (variance + eps).apply("sqrt")
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    if weight is not None and bias is not None:
+        return x.apply("fma", weight.cast(x.dtype), bias.cast(x.dtype))
+    x = x if weight is None else x * weight.cast(x.dtype)
+    return x if bias is None else x + bias.cast(x.dtype)
+
+
+@lowers(aten.native_layer_norm.default)
+def layer_norm(
+    x: Value, shape: Sequence[int], weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    mean, variance = moments(widen(x), range(x.rank - len(shape), x.rank))
+    scale = _inverse_deviation(variance, eps)
+    return _affine((widen(x) - mean) * scale, weight, bias).cast(x.dtype), mean, scale
+
+
+@lowers(aten.native_layer_norm_backward.default)
+def layer_norm_backward(
+    grad: Value,
+    x: Value,
+    shape: Sequence[int],
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    *_: object,
+) -> tuple[Value, Value, Value]:
+    rows, dims = range(x.rank - len(shape)), range(x.rank - len(shape), x.rank)
+    grad = widen(grad)
+    scale = scale.cast(grad.dtype)
+    normed = (widen(x) - mean.cast(grad.dtype)) * scale
+    weighted = _affine(grad, weight, None)
+    of_input = (weighted - _mean(weighted, dims) - normed * _mean(weighted * normed, dims)) * scale
+    return of_input.cast(x.dtype), reduce(grad * normed, "add", rows), reduce(grad, "add", rows)
+
+
+def _per_channel(x: Value, vector: Value | None) -> Value | None:
+    if vector is None:
+        return None
+    return vector.cast(x.dtype).reshape([1, vector.numel] + [1] * (x.rank - 2))
+
+
+@lowers(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def batch_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Mutation:
+    wide, dims, channels = widen(x), [0, *range(2, x.rank)], [x.shape[1]]
+    updates = {}
+    if training:
+        mean, variance = moments(wide, dims)
+        count = count_of(x, dims)
+        unbiased = variance * count / (count - 1)
+        for name, old, new in (
+            ("running_mean", running_mean, mean),
+            ("running_var", running_var, unbiased),
+        ):
+            if old is not None:
+                updates[name] = new.reshape(channels) * momentum + old.cast(wide.dtype) * (
+                    1 - momentum
+                )
+    else:
+        mean, variance = _per_channel(wide, running_mean), _per_channel(wide, running_var)  # type: ignore[assignment]
+    scale = _inverse_deviation(variance, eps)
+    result = _affine(
+        wide - mean, _affine(scale, _per_channel(wide, weight), None), _per_channel(wide, bias)
+    )
+    saved = (
+        (mean.reshape(channels), scale.reshape(channels))
+        if training
+        else [constant(0, wide.dtype, [0])] * 2
+    )
+    return Mutation((result.cast(x.dtype), *saved), updates)
+
+
+@lowers(aten.native_batch_norm_backward.default)
+def batch_norm_backward(
+    grad: Value,
+    x: Value,
+    weight: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    saved_mean: Value | None,
+    saved_scale: Value | None,
+    training: bool,
+    eps: float,
+    wanted: Sequence[bool],
+) -> tuple[Value, Value, Value]:
+    grad, dims, channels = widen(grad), [0, *range(2, x.rank)], [x.shape[1]]
+    mean = _per_channel(grad, saved_mean if training else running_mean)
+    scale = _per_channel(grad, saved_scale if training else running_var)
+    assert mean is not None and scale is not None
+    scale = scale if training else _inverse_deviation(scale, eps)
+    centred, count = widen(x) - mean, count_of(x, dims)
+    of_bias = reduce(grad, "add", dims, keepdim=True)
+    of_weight = reduce(grad * centred, "add", dims, keepdim=True) * scale
+    kept = grad - of_bias / count - centred * (of_weight * scale / count) if training else grad
+    of_input = kept * _affine(scale, _per_channel(grad, weight), None)
+    return of_input.cast(x.dtype), of_weight.reshape(channels), of_bias.reshape(channels)

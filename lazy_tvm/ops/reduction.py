@@ -1,0 +1,104 @@
+"""Reductions and scans."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from lazy_tvm.graph.primitives import reduce, scan
+from lazy_tvm.graph.value import Value, index_value, where
+from lazy_tvm.ops.promotion import widen
+from lazy_tvm.ops.registry import aten, lowers
+
+Dims = Sequence[int] | int | None
+
+
+def dims_of(x: Value, dims: Dims) -> list[int]:
+    """None and the empty list both mean all."""
+    chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return [dim % x.rank for dim in chosen] if x.rank else []
+
+
+def count_of(x: Value, dims: Dims) -> int:
+    return math.prod(x.shape[dim] for dim in dims_of(x, dims))
+
+
+def _accumulated(x: Value, dtype: torch.dtype | None) -> Value:
+    return x.cast(dtype or (x.dtype if x.dtype.is_floating_point else torch.int64))
+
+
+def _fold(
+    combine: str,
+    x: Value,
+    dims: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    x = _accumulated(x, dtype)
+    return reduce(widen(x), combine, dims_of(x, dims), keepdim).cast(x.dtype)
+
+
+lowers(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_fold, "add"))
+lowers(aten.prod.default, aten.prod.dim_int)(functools.partial(_fold, "mul"))
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(
+    x: Value, dims: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
+) -> Value:
+    x = x.cast(dtype or x.dtype)
+    return (reduce(widen(x), "add", dims_of(x, dims), keepdim) / count_of(x, dims)).cast(x.dtype)
+
+
+def _extreme(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    return reduce(widen(x), combine, dims_of(x, dims), keepdim).cast(x.dtype)
+
+
+lowers(aten.amax.default, aten.max.default)(functools.partial(_extreme, "max"))
+lowers(aten.amin.default, aten.min.default)(functools.partial(_extreme, "min"))
+
+
+def _truth(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+    chosen = [] if dims == [] else dims_of(x, dims)
+    result = reduce(x.cast(torch.bool), combine, chosen, keepdim)
+    return result.cast(torch.uint8) if x.dtype == torch.uint8 else result
+
+
+lowers(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_truth, "max"))
+lowers(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_truth, "min"))
+
+
+def _with_position(combine: str, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    """The extreme, and the first place that holds it; a NaN beats every number."""
+    dims, wide = dims_of(x, dim), widen(x)
+    length = count_of(x, dim)
+    best = wide.eq(reduce(wide, combine, dims, keepdim=True)) | wide.ne(wide)
+    places = index_value(x.shape, lambda i: i[dims[0]]) if dims else wide.cast(torch.int64) * 0
+    narrow = places.cast(torch.int32 if length < 1 << 31 else torch.int64)
+    first = reduce(where(best, narrow, length), "min", dims, keepdim)
+    return _extreme(combine, x, dim, keepdim), first.cast(torch.int64)
+
+
+def _position(combine: str, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is not None:
+        return _with_position(combine, x, dim, keepdim)[1]
+    position = _with_position(combine, x.reshape([x.numel]), 0)[1]
+    return position.reshape([1] * x.rank) if keepdim else position
+
+
+lowers(aten.max.dim)(functools.partial(_with_position, "max"))
+lowers(aten.min.dim)(functools.partial(_with_position, "min"))
+lowers(aten.argmax.default)(functools.partial(_position, "max"))
+lowers(aten.argmin.default)(functools.partial(_position, "min"))
+
+
+def _running(combine: str, x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+    x = _accumulated(x, dtype)
+    return scan(widen(x), combine, dim).cast(x.dtype)
+
+
+lowers(aten.cumsum.default)(functools.partial(_running, "add"))
+lowers(aten.cumprod.default)(functools.partial(_running, "mul"))

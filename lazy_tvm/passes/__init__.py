@@ -1,0 +1,1 @@
+"""From a pure graph to fused kernels over planned memory."""

@@ -1,0 +1,113 @@
+"""Chooses the nodes that get a loop of their own. The rest are recomputed inside their users."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Sequence
+
+from lazy_tvm.graph.index import Clamp
+from lazy_tvm.graph.value import POINTWISE, Value
+
+_INLINABLE = frozenset({"pointwise", "gather", "const", "number", "index", "within"})
+_READS_MEMORY = frozenset({"contract", "attention", "call", "check"})
+# Recomputing up to this much beats a round trip through memory.
+_CHEAP = 4
+_COSTS = {"div": 3, "mod": 10, "sqrt": 4, "random_bits": 80, "bitcast": 0}
+_MATH_COST = 15
+# Bounds on one loop body, for LLVM's time and for the recursion that builds it.
+_MOST_COPIES = 4
+_MOST_NODES = 96
+
+
+def cost_of(name: str) -> int:
+    return _COSTS.get(name, 1 if name in POINTWISE else _MATH_COST)
+
+
+def _source(value: Value) -> Value:
+    return value.inputs[0] if value.op == "view" else value
+
+
+def _forced(order: Sequence[Value], outputs: Collection[Value]) -> set[Value]:
+    stored = set(outputs)
+    for value in order:
+        if value.op not in _INLINABLE and value.op != "view":
+            stored.add(value)
+        if value.op in _READS_MEMORY:
+            stored.update(map(_source, value.inputs))
+        elif value.op == "scatter":
+            stored.add(value.inputs[0])
+    return stored
+
+
+def _cheap_nodes(order: Sequence[Value], stored: Collection[Value]) -> set[Value]:
+    """Those that do little, and read at most one array as large as themselves."""
+    users = Counter(operand for value in order for operand in set(value.inputs))
+    cheap: set[Value] = set()
+    costs: dict[Value, tuple[int, int]] = {}
+    for value in order:
+        if value in stored:
+            costs[value] = (0, 1)
+            continue
+        work = cost_of(value.attr) if value.op == "pointwise" else 3 * (value.op == "gather")
+        reads = 0
+        for operand in set(value.inputs):
+            more, arrays = costs[operand]
+            work += more
+            reads += arrays
+        if value.op == "view" and value.inputs[0].numel * 2 < value.numel and reads:
+            work, reads = min(work, 1), 0  # a small array, broadcast
+        scalar = value.distinct <= 1 and not reads and value.rank == 0
+        if scalar or (work <= _CHEAP and reads <= 1):
+            cheap.add(value)
+        if scalar:
+            work = 0  # the same for every element, so computed outside the loop
+        elif value not in cheap and users[value] > 1:
+            work, reads = 0, 1
+        costs[value] = (work, reads)
+    return cheap
+
+
+def _only_pads(view: Value) -> bool:
+    """Whether the view grows by clamping, which kernels turn into separate loops."""
+    clamps = any(isinstance(atom, Clamp) for index in view.attr for atom in index.terms)
+    return (
+        clamps
+        and all(len(index.terms) <= 1 for index in view.attr)
+        and all(stride or size == 1 for stride, size in zip(view.strides, view.shape, strict=True))
+    )
+
+
+def choose_stored(order: Sequence[Value], outputs: Collection[Value]) -> set[Value]:
+    stored = _forced(order, outputs)
+    cheap = _cheap_nodes(order, stored)
+
+    # For each node, how many elements each distinct use of it would compute.
+    demands: dict[Value, dict[Hashable, float]] = defaultdict(dict)
+    for value in reversed(order):
+        uses = demands.pop(value, {})
+        if value.op in ("pointwise", "gather") and value not in cheap:
+            if len(uses) > _MOST_COPIES or sum(uses.values()) > value.numel:
+                stored.add(value)
+        if value in stored:
+            inputs = value.inputs[1:] if value.op == "scatter" else value.inputs
+            for operand in inputs:
+                demands[operand][value] = operand.numel
+            continue
+        if len(uses) > _MOST_COPIES:
+            uses = {(value, k): value.numel for k in range(_MOST_COPIES + 1)}
+        for position, operand in enumerate(value.inputs):
+            if position == 0 and value.op in ("view", "gather"):
+                pads = value.op == "view" and _only_pads(value)
+                share = min(1.0, operand.numel / value.numel) if pads else 1.0
+                demands[operand].update({(use, value): n * share for use, n in uses.items()})
+            else:
+                demands[operand].update(uses)
+
+    bodies: dict[Value, frozenset[int]] = {}
+    for value in order:
+        if value in stored:
+            continue
+        body = frozenset({value.id}).union(*(bodies.get(x, ()) for x in value.inputs))
+        if len(body) > _MOST_NODES and value.op != "view":
+            stored.add(value)
+        else:
+            bodies[value] = body
+    return stored

@@ -1,0 +1,217 @@
+"""Turns each stored node into a stage, with all that is inlined into it as one expression."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from lazy_tvm.graph.index import Axis, Index, Leaf, axes, axis, dense_strides, dot, gathered
+from lazy_tvm.graph.layout import memory_order, rates
+from lazy_tvm.graph.value import Value
+from lazy_tvm.passes.expression import Expression, Pool
+from lazy_tvm.passes.homes import Homes
+from lazy_tvm.passes.stage import (
+    BATCH,
+    COLUMNS,
+    DEPTH,
+    FOLDED,
+    INNER,
+    OUTER,
+    ROWS,
+    Buffer,
+    Stage,
+)
+
+# A large reduction to few results is done in two steps, to give threads about this many pieces.
+# The count is fixed, so that results do not depend on the machine.
+_PIECES = 16
+_LEAST_SPLIT_WORK = 1 << 15
+_COLUMNS_OF_A_PIECE = 64
+
+
+class Stager:
+    def __init__(self, stored: Collection[Value]) -> None:
+        self.pool = Pool()
+        self.stages: list[Stage] = []
+        self.buffers: dict[Value, Buffer] = {}
+        self._stored = stored
+        self._results: dict[Value, list[Buffer]] = {}
+        self._expanded: dict[tuple[Value, tuple[Index, ...]], Expression] = {}
+
+    def add(self, value: Value) -> None:
+        self._expanded.clear()
+        if value.op == "result":
+            self.buffers[value] = self._results[value.inputs[0]][value.attr]
+            return
+        buffer = Buffer(value.dtype, value.numel)
+        if value.op == "input":
+            buffer.source = value.attr
+        else:
+            getattr(self, f"_{value.op}", self._map)(value, buffer)
+        self.buffers[value] = buffer
+
+    # Expressions
+
+    def _element(self, value: Value, at: Sequence[Index]) -> Expression:
+        key = (value, tuple(at))
+        if key not in self._expanded:
+            if value in self._stored:
+                place = (self.buffers[value], dot(at, value.strides))
+                self._expanded[key] = self.pool.make("load", value.dtype, attr=place)
+            else:
+                self._expanded[key] = self._compute(value, at)
+        return self._expanded[key]
+
+    def _locate(self, index: Index, at: Sequence[Index], indices: Sequence[Value] = ()) -> Index:
+        def replace(leaf: Leaf) -> Index:
+            if isinstance(leaf, Axis):
+                return at[leaf.id]
+            return gathered(self._element(indices[leaf.source], at), leaf.high + 1)
+
+        return index.substitute(replace)
+
+    def _compute(self, value: Value, at: Sequence[Index]) -> Expression:
+        op, attr, inputs = value.op, value.attr, value.inputs
+        if op == "pointwise":
+            return self.pool.make(attr, value.dtype, tuple(self._element(x, at) for x in inputs))
+        if op in ("view", "gather"):
+            return self._element(inputs[0], [self._locate(i, at, inputs[1:]) for i in attr])
+        if op == "store":
+            return self._element(inputs[0], at)
+        if op == "index":
+            attr = self._locate(attr, at)
+        elif op == "within":
+            attr = (self._locate(attr[0], at), *attr[1:])
+        return self.pool.make(op, value.dtype, attr=attr)
+
+    # Stages
+
+    def _emit(self, stage: Stage) -> Stage:
+        stage.simplify_loops(self.pool)
+        self.stages.append(stage)
+        return stage
+
+    def _map(self, value: Value, buffer: Buffer) -> None:
+        loops, at = _nest(value.shape, memory_order(value.strides), ())
+        stage = Stage("map", [buffer], loops, [self._compute(value, at)], dot(at, value.strides))
+        if value.op == "store" and value.attr and len({read for read, _ in stage.reads}) == 1:
+            stage.packs = stage.reads[0][0].producer is None and all(
+                node.op != "number" for node in stage.nodes
+            )
+        self._emit(stage)
+
+    def _empty(self, value: Value, buffer: Buffer) -> None:
+        self.stages.append(Stage("empty", [buffer]))
+
+    def _reduce(self, value: Value, buffer: Buffer) -> None:
+        (x,), (combine, dims) = value.inputs, value.attr
+        loops, at = _nest(x.shape, memory_order(x.strides), dims)
+        store = dot([i for dim, i in enumerate(at) if dim not in dims], value.strides)
+        stage = self._emit(Stage("reduce", [buffer], loops, [self._element(x, at)], store, combine))
+        pieces = stage.size(OUTER) * math.ceil(stage.size(INNER) / _COLUMNS_OF_A_PIECE)
+        if x.numel >= _LEAST_SPLIT_WORK and pieces < _PIECES // 2:
+            self._split_reduction(stage, _PIECES // pieces)
+
+    def _split_reduction(self, stage: Stage, wanted: int) -> None:
+        """Have `stage` fill partial results instead, and add one that combines them."""
+        first = next(id for id, (part, _) in enumerate(stage.loops) if part == FOLDED)
+        extent, most = stage.loops[first][1], stage.size(FOLDED) // 8
+        counts = [n for n in range(2, min(extent, most, 1024) + 1) if extent % n == 0]
+        if not counts:
+            return
+        count = min(counts, key=lambda n: abs(math.log(n / wanted)))
+        stage.split(self.pool, first, extent // count)
+        stage.loops[first] = (OUTER, count)
+        (result,), size = stage.buffers, stage.buffers[0].size
+        partial = Buffer(result.dtype, size * count, producer=stage)
+        stage.buffers, stage.store = [partial], stage.store + axis(first, count) * size
+        stage.simplify_loops(self.pool)
+        piece, element = axes((count, size))
+        load = self.pool.make("load", result.dtype, attr=(partial, piece * size + element))
+        loops = [(FOLDED, count), (INNER, size)]
+        self._emit(Stage("reduce", [result], loops, [load], element, stage.attr))
+
+    def _scan(self, value: Value, buffer: Buffer) -> None:
+        (x,), (combine, dim) = value.inputs, value.attr
+        loops, at = _nest(x.shape, memory_order(value.strides), (dim,))
+        store = dot(at, value.strides)
+        self._emit(Stage("scan", [buffer], loops, [self._element(x, at)], store, combine))
+
+    def _scatter(self, value: Value, buffer: Buffer) -> None:
+        (_, values, *indices), (offset, combine, independent) = value.inputs, value.attr
+        order = memory_order(rates(offset, values.rank, [x.strides for x in indices]))
+        folded = [dim for dim in range(values.rank) if dim not in independent]
+        # Values that meet must do so in the program's order, whatever the layout.
+        in_turn = iter(folded)
+        order = [next(in_turn) if dim in folded else dim for dim in order]
+        loops, at = _nest(values.shape, order, folded)
+        store = self._locate(offset, at, indices)
+        self._emit(Stage("scatter", [buffer], loops, [self._element(values, at)], store, combine))
+
+    def _sort(self, value: Value, buffer: Buffer) -> None:
+        (keys,) = value.inputs
+        *rows, length = keys.shape
+        loops = [*((OUTER, n) for n in rows), (FOLDED, length)]
+        heap = Buffer(torch.int64, 2 * keys.numel)
+        element = self._element(keys, axes(keys.shape))
+        self._emit(Stage("sort", [buffer, heap], loops, [element], attr=value.shape[-1]))
+
+    def _contract(self, value: Value, buffer: Buffer) -> None:
+        (a, b), (batch, depth, *tiling) = value.inputs, value.attr
+        parts = [BATCH] * batch + [ROWS] * (value.rank - batch - 1) + [COLUMNS] + [DEPTH] * depth
+        extents = [*value.shape, *a.shape[a.rank - depth :]]
+        at = axes(extents)
+        own, summed = at[: value.rank], at[value.rank :]
+        operands = [
+            self._element(a, own[:-1] + summed),
+            self._element(b, own[:batch] + summed + own[-1:]),
+        ]
+        loops = list(zip(parts, extents, strict=True))
+        store = dot(own, dense_strides(value.shape))
+        stage = Stage("contract", [buffer], loops, operands, store, tuple(tiling))
+        stage.simplify_loops(self.pool, may_split=lambda part: part != COLUMNS)
+        self.stages.append(stage)
+
+    def _operands(self, value: Value) -> list[Expression]:
+        return [self._element(x, axes(x.shape)) for x in value.inputs]
+
+    def _check(self, value: Value, buffer: Buffer) -> None:
+        self.stages.append(Stage("check", [], expressions=self._operands(value)))
+
+    def _call(self, value: Value, buffer: Buffer) -> None:
+        attr, results = value.attr
+        self._results[value] = [Buffer(r.dtype, math.prod(r.shape)) for r in results]
+        attr = (attr, [x.shape for x in value.inputs], results)
+        stage = Stage(value.op, self._results[value], expressions=self._operands(value), attr=attr)
+        self.stages.append(stage)
+
+    _attention = _call
+
+
+def _nest(
+    shape: Sequence[int], order: Sequence[int], folded: Collection[int]
+) -> tuple[list[tuple[int, int]], list[Index]]:
+    """Loops over `shape` that keep the innermost dims of `order` so, and each dim's axis."""
+    order = [dim for dim in order if shape[dim] > 1]
+    last = max((place for place, dim in enumerate(order) if dim in folded), default=len(order))
+    parts = {
+        dim: FOLDED if dim in folded else INNER if place > last else OUTER
+        for place, dim in enumerate(order)
+    }
+    order.sort(key=parts.__getitem__)
+    at = [Index()] * len(shape)
+    for id, dim in enumerate(order):
+        at[dim] = axis(id, shape[dim])
+    return [(parts[dim], shape[dim]) for dim in order], at
+
+
+def build_stages(order: Sequence[Value], stored: Collection[Value], homes: Homes) -> Stager:
+    stager = Stager(stored)
+    for value in order:
+        if value in stored:
+            stager.add(value)
+    for value, old in homes.overwrites.items():
+        stager.buffers[value].overwrites = stager.buffers[old]
+    return stager

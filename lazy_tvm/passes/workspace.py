@@ -1,0 +1,59 @@
+"""Places temporary buffers in one workspace, reusing memory as soon as it is free."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from lazy_tvm.passes.stage import Buffer
+
+_ALIGNMENT = 64
+
+
+class _Gaps:
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []  # (start, end), in order and never adjacent
+
+    def take(self, size: int) -> int:
+        fits = [
+            (end - start, k) for k, (start, end) in enumerate(self._gaps) if end - start >= size
+        ]
+        if fits:
+            place = min(fits)[1]
+            start, end = self._gaps[place]
+            self._gaps[place : place + 1] = [(start + size, end)] if start + size < end else []
+            return start
+        at_end = self._gaps and self._gaps[-1][1] == self.size
+        start = self._gaps.pop()[0] if at_end else self.size
+        self.size = start + size
+        return start
+
+    def give(self, start: int, size: int) -> None:
+        end, place = start + size, bisect.bisect(self._gaps, (start, 0))
+        if place < len(self._gaps) and self._gaps[place][0] == end:
+            end = self._gaps.pop(place)[1]
+        if place and self._gaps[place - 1][1] == start:
+            place -= 1
+            start = self._gaps.pop(place)[0]
+        self._gaps.insert(place, (start, end))
+
+
+def _room(buffer: Buffer) -> int:
+    """With a spare cache line, so that arrays of 4 KiB multiples do not fight for the same sets."""
+    return -(-buffer.bytes // _ALIGNMENT) * _ALIGNMENT + _ALIGNMENT
+
+
+def plan_workspace(steps: Sequence[Collection[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's byte offset, and the total, given the buffers that each step uses."""
+    last = {buffer: place for place, buffers in enumerate(steps) for buffer in buffers}
+    ending = defaultdict(list)
+    for buffer, place in last.items():
+        ending[place].append(buffer)
+    gaps, offsets = _Gaps(), {}
+    for place, buffers in enumerate(steps):
+        for buffer in buffers:
+            if buffer not in offsets:
+                offsets[buffer] = gaps.take(_room(buffer))
+        for buffer in ending[place]:
+            gaps.give(offsets[buffer], _room(buffer))
+    return offsets, gaps.size

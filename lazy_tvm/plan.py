@@ -1,0 +1,126 @@
+"""Writes a program out as the plan that csrc/runtime/plan.h runs, in plain JSON types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lazy_tvm.graph.index import Index
+from lazy_tvm.graph.tape import Tape
+from lazy_tvm.passes.fusion import Group
+from lazy_tvm.passes.kernel import Kernel, KernelCall
+from lazy_tvm.passes.pipeline import Program
+from lazy_tvm.passes.stage import Buffer, Stage
+from lazy_tvm.passes.workspace import plan_workspace
+
+Plan = dict[str, Any]
+
+
+class Draft(NamedTuple):
+    """A plan whose launches name their kernels by position in `kernels`, yet to be built."""
+
+    plan: Plan
+    kernels: Mapping[str, Kernel]
+
+
+class _Writer:
+    def __init__(self, program: Program, tape: Tape) -> None:
+        self._memory = program.memory
+        self._slots = len(tape.slots)
+        self.kernels: dict[str, Kernel] = {}
+        self._positions: dict[str, int] = {}
+        self.packed: list[dict[str, Any]] = []
+        self._packed: dict[Buffer, int] = {}
+
+        groups = [group for group in program.groups if group.first.kind != "empty"]
+        needed = _needed_beyond_their_groups(program)
+        calls = [
+            None
+            if group.first.kind in ("check", "call")
+            else KernelCall(group, self._memory, needed)
+            for group in groups
+        ]
+        for group in groups:
+            if group.first.packs and not tape.slots[group.first.reads[0][0].source.slot].written:
+                self._packed[group.first.buffers[0]] = len(self._packed)
+        used = [
+            call.pointers if call else [self._memory[buffer] for buffer in _operands(group.first)]
+            for group, call in zip(groups, calls, strict=True)
+        ]
+        temporary = [
+            [b for b in each if b.source is None and b not in self._packed] for each in used
+        ]
+        self._offsets, self.workspace_bytes = plan_workspace(temporary)
+        self.steps = [self._step(group, call) for group, call in zip(groups, calls, strict=True)]
+
+    def _location(self, buffer: Buffer, element: int = 0) -> list[int]:
+        memory, start = self._memory[buffer], element * buffer.dtype.itemsize
+        if memory.source is not None:
+            slot, offset = memory.source
+            return [slot, start, -1 if offset is None else offset, buffer.dtype.itemsize]
+        if memory in self._packed:
+            return [self._slots + 1 + self._packed[memory], start, -1, 0]
+        return [self._slots, self._offsets[memory] + start, -1, 0]
+
+    def _step(self, group: Group, call: KernelCall | None) -> dict[str, Any]:
+        stage = group.first
+        if call is not None:
+            return self._launch(stage, call)
+        if stage.kind == "check":
+            ((flag, index),) = stage.reads
+            return {"kind": "check", "flag": self._location(flag, index.constant)}
+        spec, shapes, results = stage.attr
+        inputs = []
+        for load, shape in zip(stage.expressions, shapes, strict=True):
+            buffer, index = load.attr if 0 not in shape else (None, Index())
+            location = self._location(buffer, index.constant) if buffer else [self._slots, 0, -1, 0]
+            inputs.append(
+                {"location": location, "sizes": shape, "strides": index.strides(len(shape))}
+            )
+        outputs = [
+            {"location": self._location(buffer), "sizes": result.shape, "strides": result.strides}
+            for buffer, result in zip(stage.buffers, results, strict=True)
+        ]
+        kind = "library" if spec.library else "fallback"
+        return {"kind": kind, "node": spec.node, "inputs": inputs, "outputs": outputs}
+
+    def _launch(self, stage: Stage, call: KernelCall) -> dict[str, Any]:
+        key = call.kernel.key()
+        self.kernels.setdefault(key, call.kernel)
+        packs = self._packed.get(stage.buffers[0], -1)
+        if packs >= 0:
+            source, size = self._location(stage.reads[0][0]), stage.buffers[0].bytes
+            self.packed.append({"source": source, "recipe": int(key[:15], 16), "bytes": size})
+        return {
+            "kind": "launch",
+            "kernel": self._positions.setdefault(key, len(self._positions)),
+            "pointers": [self._location(buffer) for buffer in call.pointers],
+            "numbers": list(call.numbers),
+            "packs": packs,
+        }
+
+
+def _operands(stage: Stage) -> list[Buffer]:
+    return [*(buffer for buffer, _ in stage.reads), *stage.buffers]
+
+
+def _needed_beyond_their_groups(program: Program) -> set[Buffer]:
+    needed = {buffer for buffer, memory in program.memory.items() if memory.source is not None}
+    for group in program.groups:
+        for stage in group.members:
+            needed.update(b for b, _ in stage.reads if b.producer not in group.members)
+            needed.update(b.overwrites for b in stage.buffers if b.overwrites)
+    return needed
+
+
+def write_plan(program: Program, tape: Tape) -> Draft:
+    writer = _Writer(program, tape)
+    plan = {
+        "formulas": tape.numbers.formulas,
+        "pins": tape.numbers.pins(),
+        "workspace_bytes": writer.workspace_bytes,
+        "packed": writer.packed,
+        "steps": writer.steps,
+        "kernels": list(writer.kernels),
+    }
+    return Draft(plan, writer.kernels)

@@ -1,0 +1,31 @@
+"""Makes "tvm" a PyTorch device."""
+
+import atexit
+import sys
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lazy_tvm import compiler, device, steps
+from lazy_tvm._extension import _C
+from lazy_tvm.ops import recorded_ops
+from lazy_tvm.settings import config
+
+
+def _shut_down() -> None:
+    if failure := _C.shut_down():
+        print(f"lazy_tvm: a step failed, and nothing read its results. {failure}", file=sys.stderr)
+
+
+def register() -> None:
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken not in ("privateuseone", "tvm"):
+        raise ImportError(f'PyTorch has room for one outside device, and "{taken}" has taken it.')
+    _C.select_target(config.target)
+    _C.record_ops(recorded_ops())
+    _C.set_compiler(compiler.compile_tape)
+    torch.utils.rename_privateuse1_backend("tvm")
+    torch._register_device_module("tvm", device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    register_optimizer_step_post_hook(steps.cut_unmarked_loop)
+    atexit.register(_shut_down)

@@ -1,0 +1,47 @@
+"""Targets turn fused kernels into code. Shared code asks one for a property, never its name."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from lazy_tvm.graph.value import Value
+    from lazy_tvm.passes.kernel import Kernel
+
+
+class Binary(NamedTuple):
+    code: bytes
+    tasks: int
+    cost: int  # a rough count of nanoseconds on one core
+
+
+class Loaded(Protocol):
+    """A tvm-ffi function, whose code stays mapped while this lives."""
+
+    handle: int
+
+
+class Target(Protocol):
+    """The compiler's half of a target. csrc/runtime/target.h is the other."""
+
+    def fingerprint(self) -> str:
+        """Differs wherever built code could not be shared."""
+
+    def prepare(self, order: Sequence[Value]) -> None:
+        """Rewrite the inputs of nodes to suit this target's kernels."""
+
+    def build(self, kernel: Kernel) -> Binary:
+        """May be called from several threads at once."""
+
+    def load(self, code: bytes) -> Loaded:
+        """Must not import TVM's compiler: a warm start cannot afford it."""
+
+
+def find_target(name: str) -> Target:
+    # "opaque" is the CPU with memory that faults on the host, for testing shared code.
+    if name not in ("llvm", "opaque"):
+        raise ValueError(f'LAZY_TVM_TARGET is "{name}", but the only target is "llvm", the CPU.')
+    from lazy_tvm.targets.cpu import CpuTarget
+
+    return CpuTarget()

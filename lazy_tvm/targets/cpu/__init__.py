@@ -1,0 +1,49 @@
+"""The host processor, through TVM's LLVM code generator."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from lazy_tvm.graph.value import Value
+from lazy_tvm.passes.kernel import Kernel
+from lazy_tvm.targets import Binary
+from lazy_tvm.targets.cpu import machine
+from lazy_tvm.targets.cpu.packing import prepare_contractions
+
+_SYMBOL = "kernel"
+
+
+@functools.cache
+def _session() -> Any:
+    # We pass no tensors through tvm-ffi, so it need not compile its own torch add-on.
+    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
+    import tvm_ffi_orcjit
+
+    return tvm_ffi_orcjit.default_session()
+
+
+class _Loaded:
+    def __init__(self, code: bytes) -> None:
+        self._module = _session().load_module(code)
+        self._function = self._module.get_function(_SYMBOL)
+        self.handle: int = self._function.__chandle__()
+
+
+class CpuTarget:
+    def fingerprint(self) -> str:
+        return machine.identity()
+
+    def prepare(self, order: Sequence[Value]) -> None:
+        prepare_contractions(order, machine.vector_unit())
+
+    def build(self, kernel: Kernel) -> Binary:
+        _session()
+        from lazy_tvm.targets.cpu import codegen
+
+        return codegen.build(_SYMBOL, kernel, machine.vector_unit())
+
+    def load(self, code: bytes) -> _Loaded:
+        return _Loaded(code)

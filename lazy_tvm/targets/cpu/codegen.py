@@ -1,0 +1,56 @@
+"""Picks the schedule for each kind of kernel, and guesses how long it will run."""
+
+import math
+
+from lazy_tvm.passes.expression import walk
+from lazy_tvm.passes.inlining import cost_of
+from lazy_tvm.passes.kernel import Kernel
+from lazy_tvm.targets import Binary
+from lazy_tvm.targets.cpu import tir
+from lazy_tvm.targets.cpu.attention import Strided, emit_attention
+from lazy_tvm.targets.cpu.frame import Arguments
+from lazy_tvm.targets.cpu.gemm import emit_contraction
+from lazy_tvm.targets.cpu.loops import emit_loops
+from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.sorting import emit_sort
+
+# Nanoseconds for each element. They only decide whether threads are worth waking.
+_ARITHMETIC, _ACCESS, _MULTIPLY_ADD, _COMPARISON = 0.02, 0.1, 0.025, 4
+
+
+def _emit_attention(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
+    problem, places, scale = kernel.attr
+    operands = [Strided(arguments.pointers[at], offset, strides) for at, offset, strides in places]
+    return emit_attention(
+        arguments.fn, unit, problem, operands, arguments.fn.constant(scale, "float32")
+    )
+
+
+_SCHEDULES = {
+    "loops": emit_loops,
+    "contract": emit_contraction,
+    "sort": emit_sort,
+    "attention": _emit_attention,
+}
+
+
+def _cost(kernel: Kernel) -> float:
+    if kernel.kind == "attention":
+        p = kernel.attr[0]
+        products = p.batch * p.heads * p.queries * p.keys * p.head_size * (5 if p.backward else 2)
+        return float(products * _MULTIPLY_ADD)
+    elements = math.prod(extent for _, extent in kernel.loops)
+    if kernel.kind == "sort":
+        return elements * math.log2(kernel.loops[-1][1]) * _COMPARISON
+    nodes = walk(s.expression for s in kernel.statements if s.expression)
+    work = sum(cost_of(node.op) for node in nodes if node.args)
+    cost = elements * (work * _ARITHMETIC + len(kernel.pointers) * _ACCESS)
+    if kernel.kind == "contract":
+        cost += math.prod(extent for _, extent in kernel.attr.loops) * _MULTIPLY_ADD
+    return cost
+
+
+def build(symbol: str, kernel: Kernel, unit: VectorUnit) -> Binary:
+    fn = tir.Function()
+    tasks = _SCHEDULES[kernel.kind](Arguments(fn, kernel), kernel, unit)
+    return Binary(tir.build(symbol, fn), tasks, min(int(_cost(kernel)), 1 << 60))

@@ -1,0 +1,194 @@
+"""The pointwise primitives as TIR, with eager's answers for NaN, overflow and zero divisors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+
+from lazy_tvm.targets.cpu import vector_math
+from lazy_tvm.targets.cpu.tir import Register
+
+
+def register_type(dtype: torch.dtype) -> str:
+    """Half types are carried as their bits: only casts look inside."""
+    return "uint16" if dtype in (torch.float16, torch.bfloat16) else str(dtype).split(".")[1]
+
+
+def memory_type(dtype: torch.dtype) -> str:
+    return "uint8" if dtype == torch.bool else register_type(dtype)
+
+
+def _unsigned(x: Register) -> Register:
+    return x.cast("u" + x.dtype) if x.dtype.startswith("int") else x
+
+
+def _wrapping(
+    apply: Callable[[Register, Register], Register],
+    on_bools: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
+    """LLVM takes signed overflow never to happen, so integers go through their unsigned twins."""
+
+    def emit(a: Register, b: Register) -> Register:
+        if a.dtype == "bool":
+            return on_bools(a, b)
+        return apply(_unsigned(a), _unsigned(b)).cast(a.dtype)
+
+    return emit
+
+
+_add = _wrapping(operator.add, operator.or_)
+_sub = _wrapping(operator.sub, operator.xor)
+_mul = _wrapping(operator.mul, operator.and_)
+
+
+def _neg(a: Register) -> Register:
+    return (-_unsigned(a)).cast(a.dtype)
+
+
+def _divisor(b: Register) -> Register:
+    """Stands 1 in for the divisors that trap. A check elsewhere reports the zeros."""
+    traps = b.eq(0) if b.dtype.startswith("u") else b.eq(0) | b.eq(-1)
+    return b.fn.select(traps, 1, b)
+
+
+def _div(a: Register, b: Register) -> Register:
+    if a.is_float:
+        return a / b
+    quotient = a / _divisor(b)
+    return quotient if a.dtype.startswith("u") else a.fn.select(b.eq(-1), _neg(a), quotient)
+
+
+def _mod(a: Register, b: Register) -> Register:
+    return a.fn.libm("fmod", a, b) if a.is_float else a % _divisor(b)
+
+
+def _extreme(
+    pick: Callable[[Register, Register], Register],
+    on_bools: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
+    def emit(a: Register, b: Register) -> Register:
+        if a.dtype == "bool":
+            return on_bools(a, b)
+        return a.fn.select(b.ne(b), b, pick(b, a)) if a.is_float else pick(a, b)
+
+    return emit
+
+
+def _comparison(
+    apply: Callable[[Register, Register], Register],
+) -> Callable[[Register, Register], Register]:
+    return lambda a, b: (
+        apply(a.cast("uint8"), b.cast("uint8")) if a.dtype == "bool" else apply(a, b)
+    )
+
+
+def _abs(a: Register) -> Register:
+    if a.is_float:
+        return a.fn.intrinsic("fabs", a)
+    return a.max(_neg(a)) if a.dtype.startswith("int") else a
+
+
+def _last_bit(x: Register) -> int:
+    return int(x.dtype.lstrip("uint")) - 1
+
+
+def _shift_left(a: Register, count: Register) -> Register:
+    shifted = (_unsigned(a) << (_unsigned(count) & _last_bit(a))).cast(a.dtype)
+    return a.fn.select(_unsigned(count) > _last_bit(a), 0, shifted)
+
+
+def _shift_right(a: Register, count: Register) -> Register:
+    shifted = a >> _unsigned(count).min(_last_bit(a)).cast(a.dtype)
+    return a.fn.select(count > _last_bit(a), 0, shifted) if a.dtype.startswith("u") else shifted
+
+
+def _rounding(name: str) -> Callable[[Register], Register]:
+    return lambda a: a.fn.intrinsic(name, a) if a.is_float else a
+
+
+def _logaddexp(a: Register, b: Register) -> Register:
+    high, low = OPS["max"](a, b), OPS["min"](a, b)
+    total = high + apply("log1p", apply("exp", low - high))
+    return a.fn.select(low.eq(high) & (low - high).ne(0), high, total)
+
+
+def _random_bits(seed: Register, counter: Register) -> Register:
+    """Threefry-2x32-20, as in csrc/device/generator.cpp."""
+    low, high = seed.cast("uint32"), (seed >> 32).cast("uint32")
+    keys = [low, high, low ^ high ^ 0x1BD11BDA]
+    a, b = counter.cast("uint32") + low, (counter >> 32).cast("uint32") + high
+    for step in range(20):
+        rotation = (13, 15, 26, 6, 17, 29, 16, 24)[step % 8]
+        a = a + b
+        b = ((b << rotation) | (b >> (32 - rotation))) ^ a
+        if step % 4 == 3:
+            injection = step // 4 + 1
+            a, b = a + keys[injection % 3], b + (keys[(injection + 1) % 3] + injection)
+    return ((b.cast("uint64") << 32) | a.cast("uint64")).cast("int64")
+
+
+OPS: dict[str, Callable[..., Register]] = {
+    "add": _add,
+    "sub": _sub,
+    "mul": _mul,
+    "div": _div,
+    "mod": _mod,
+    "fma": lambda a, b, c: a.fn.fma(a, b, c) if a.is_float else _add(_mul(a, b), c),
+    "neg": _neg,
+    "abs": _abs,
+    "max": _extreme(Register.max, operator.or_),
+    "min": _extreme(Register.min, operator.and_),
+    "eq": _comparison(Register.eq),
+    "ne": _comparison(Register.ne),
+    "lt": _comparison(operator.lt),
+    "le": _comparison(operator.le),
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+    "shl": _shift_left,
+    "shr": _shift_right,
+    "floor": _rounding("floor"),
+    "ceil": _rounding("ceil"),
+    "trunc": _rounding("trunc"),
+    "round": _rounding("roundeven"),
+    "sqrt": lambda a: a.fn.intrinsic("sqrt", a),
+    "copysign": lambda a, b: a.fn.intrinsic("copysign", a, b),
+    "where": lambda condition, a, b: a.fn.select(condition, a, b),
+    "logaddexp": _logaddexp,
+    "random_bits": _random_bits,
+}
+
+
+def apply(name: str, *operands: Register) -> Register:
+    if name in OPS:
+        return OPS[name](*operands)
+    x = operands[0]
+    if x.dtype == "float32" and name in vector_math.FUNCTIONS:
+        return vector_math.FUNCTIONS[name](*operands)
+    if name == "sigmoid":
+        return 1.0 / (1.0 + apply("exp", -x))
+    return x.fn.libm(name, *operands)
+
+
+def cast(x: Register, source: torch.dtype, dtype: torch.dtype) -> Register:
+    """Half types come only from, and go only to, float32."""
+    if source == torch.bfloat16:
+        return (x.cast("uint32") << 16).bitcast("float32")
+    if source == torch.float16:
+        return x.bitcast("float16").cast("float32")
+    if dtype == torch.bfloat16:
+        bits = x.bitcast("uint32")
+        nearest_even = (bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16
+        return x.fn.select(x.ne(x), 0x7FC0, nearest_even).cast("uint16")
+    if dtype == torch.float16:
+        return x.cast("float16").bitcast("uint16")
+    if x.is_float and not dtype.is_floating_point and dtype != torch.bool:
+        # Out of range is undefined to LLVM. This gives what x86, and so eager, gives.
+        wide, limit = (
+            ("int64", 1 << 63) if dtype in (torch.int64, torch.uint8) else ("int32", 1 << 31)
+        )
+        x = x.fn.select(_abs(x) < float(limit), x, -float(limit)).cast(wide)
+    return x.cast(register_type(dtype))
