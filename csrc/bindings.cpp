@@ -155,7 +155,14 @@ PYBIND11_MODULE(_C, m) {
     }
   });
 
-  py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan").def(py::init(&parse_plan));
+  py::class_<Plan, std::shared_ptr<Plan>>(m, "Plan")
+      .def(py::init(&parse_plan))
+      .def("step_nanoseconds", [](const Plan& plan) {
+        std::vector<int64_t> times;
+        for (const Step& step : plan.steps) times.push_back(step.nanoseconds);
+        return times;
+      });
+  m.def("time_steps", [](bool on) { settings.time_steps = on; });
   m.def("guards_hold", [](py::dict plan, std::vector<int64_t> numbers) {
     return parse_guards(plan).bind(numbers);
   });

@@ -1,6 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <chrono>
 
 #include "runtime/metrics.h"
 #include "runtime/replay.h"
@@ -30,6 +31,14 @@ class Run {
       if (!kept || !kept->memory) fresh_packs_[i] = Block(plan.packed[i].bytes);
       bases_.push_back(fresh_packs_[i] ? fresh_packs_[i].address() : kept->memory.address());
     }
+  }
+
+  bool timed(const Step& step) {
+    const auto start = std::chrono::steady_clock::now();
+    const bool passed = execute(step);
+    target().finish();
+    step.nanoseconds += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+    return passed;
   }
 
   bool execute(const Step& step) {
@@ -125,7 +134,8 @@ class Run {
 bool Plan::run(const Tape& tape, Block& workspace, int threads) const {
   try {
     Run run(*this, tape, workspace, threads);
-    const bool passed = std::ranges::all_of(steps, [&](const Step& s) { return run.execute(s); });
+    const bool passed = std::ranges::all_of(
+        steps, [&](const Step& s) { return settings.time_steps ? run.timed(s) : run.execute(s); });
     target().finish();
     metrics.kernel_launches += run.launches;
     if (passed) run.keep_packed(*this);

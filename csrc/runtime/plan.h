@@ -43,6 +43,8 @@ struct Step {
   // tensors.
   int64_t node = 0;
   std::vector<TensorLocation> inputs, outputs;
+  // Time spent in it while `settings.time_steps` was on.
+  mutable int64_t nanoseconds = 0;
 };
 
 // A buffer computed from one slot alone, and worth keeping until that slot is written.

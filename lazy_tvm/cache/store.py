@@ -18,6 +18,7 @@ import torch
 from lazy_tvm.cache.disk import Folder
 from lazy_tvm.targets import Binary, Loaded, Target
 
+_PACKAGE = Path(__file__).parent.parent
 _HEADER = struct.Struct("<qq")
 
 
@@ -29,12 +30,12 @@ class LoadedKernel:
 
 
 @functools.cache
-def _version(fingerprint: str) -> str:
-    """Covers the compiler's own source, so that no edit can meet code built before it."""
+def _version(fingerprint: str, source: Path) -> str:
+    """Covers our own source under a folder, so that no edit can meet what was built before it."""
     digest = hashlib.sha256(f"{fingerprint} {torch.__version__}".encode())
     for package in ("apache-tvm", "apache-tvm-ffi"):
         digest.update(importlib.metadata.version(package).encode())
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+    for path in sorted(source.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 
@@ -42,29 +43,31 @@ def _version(fingerprint: str) -> str:
 class Store:
     def __init__(self, root: Path, target: Target) -> None:
         self._target = target
-        self._folder = Folder(root, _version(target.fingerprint()))
+        self._plans = Folder(root, _version(target.fingerprint(), _PACKAGE))
+        # A kernel's key describes it in full, so only the code generators can change its meaning.
+        self._kernels = Folder(root, _version(target.fingerprint(), _PACKAGE / "targets"))
         # Plans own their kernels, so this is bounded as they are.
         self._loaded: weakref.WeakValueDictionary[str, LoadedKernel] = weakref.WeakValueDictionary()
 
     def plans(self, key: str) -> Iterator[dict[str, Any]]:
         """Those of one structure and one set of sizes, which differ in their other guards."""
-        for name in self._folder.names(f"plans/{key}"):
-            if (data := self._folder.read(name)) is not None:
+        for name in self._plans.names(f"plans/{key}"):
+            if (data := self._plans.read(name)) is not None:
                 yield json.loads(data)
 
     def add_plan(self, key: str, plan: dict[str, Any]) -> None:
         data = json.dumps(plan, separators=(",", ":")).encode()
-        self._folder.write(f"plans/{key}/{hashlib.sha256(data).hexdigest()[:16]}", data)
+        self._plans.write(f"plans/{key}/{hashlib.sha256(data).hexdigest()[:16]}", data)
 
     def kernel(self, key: str) -> LoadedKernel | None:
         if (kernel := self._loaded.get(key)) is not None:
             return kernel
-        if (data := self._folder.read(f"kernels/{key}")) is None:
+        if (data := self._kernels.read(f"kernels/{key}")) is None:
             return None
         return self._load(key, Binary(data[_HEADER.size :], *_HEADER.unpack_from(data)))
 
     def add_kernel(self, key: str, binary: Binary) -> LoadedKernel:
-        self._folder.write(f"kernels/{key}", _HEADER.pack(binary.tasks, binary.cost) + binary.code)
+        self._kernels.write(f"kernels/{key}", _HEADER.pack(binary.tasks, binary.cost) + binary.code)
         return self._load(key, binary)
 
     def _load(self, key: str, binary: Binary) -> LoadedKernel:

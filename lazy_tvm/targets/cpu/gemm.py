@@ -95,7 +95,7 @@ class _Gemm:
 
     def emit(self) -> None:
         fn = self.fn
-        with fn.loop(fn.begin, fn.end) as task:
+        with fn.rolled_loop(fn.begin, fn.end) as task:
             batch, row_block, column_block = decode(task, self.blocks)
             first_tile, first_panel = row_block * self.block_tiles, column_block * self.block_panels
             tiles = (self.tiles - first_tile).min(self.block_tiles)
@@ -106,17 +106,17 @@ class _Gemm:
             outer = [id for id in self.ids[DEPTH] if id < self.sliced]
             counts = [self.extents[id] for id in outer]
             counts.append(math.ceil(self.extents[self.sliced] / self.slice))
-            with fn.loop(0, math.prod(counts)) as step:
+            with fn.rolled_loop(0, math.prod(counts)) as step:
                 *fixed, piece = decode(step, counts)
                 at = self._decode(BATCH, batch) | dict(zip(outer, fixed, strict=True))
                 at[self.sliced] = piece * self.slice
-                with fn.loop(0, panels) as panel, fn.loop(0, tiles) as tile:
+                with fn.rolled_loop(0, panels) as panel, fn.rolled_loop(0, tiles) as tile:
                     at[self.ids[COLUMNS][0]] = first_panel + panel
                     rows = [starts.load(tile * self.height + k) for k in range(self.height)]
                     place = tile * (self.height * self.pitch) + panel * self.width
                     self._tile(at, rows, place, step > 0 if math.prod(counts) > 1 else None)
             rows_left = (self.rows - first_row).min(self.block_tiles * self.height)
-            with fn.loop(0, rows_left) as row:
+            with fn.rolled_loop(0, rows_left) as row:
                 self._epilogue(batch * self.rows + first_row + row, first_panel * self.width, row)
 
     def _part_of_a(self, depth: bool) -> Index:
@@ -131,7 +131,7 @@ class _Gemm:
     def _row_starts(self, batch: Register, first_row: Register):  # type: ignore[no-untyped-def]
         count = self.block_tiles * self.height
         starts = self.fn.local("int64", count)
-        with self.fn.loop(0, (first_row * 0 + count)) as k:
+        with self.fn.rolled_loop(0, count) as k:
             at = self._decode(BATCH, batch) | self._decode(ROWS, (first_row + k).min(self.rows - 1))
             starts.store(k, Frame(self.arguments, at).index(self._part_of_a(depth=False)))
         return starts
@@ -158,10 +158,10 @@ class _Gemm:
         with contextlib.ExitStack() as loops:
             start, extent = at[self.sliced], self.extents[self.sliced]
             count = self.slice if extent % self.slice == 0 else (extent - start).min(self.slice)
-            at[self.sliced] = start + loops.enter_context(fn.loop(0, count))
+            at[self.sliced] = start + loops.enter_context(fn.rolled_loop(0, count))
             for id in self.ids[DEPTH]:
                 if id > self.sliced:
-                    at[id] = loops.enter_context(fn.loop(0, self.extents[id]))
+                    at[id] = loops.enter_context(fn.rolled_loop(0, self.extents[id]))
             frame = Frame(self.arguments, at)
             offset, vector = (
                 frame.index(self._part_of_a(depth=True)),
@@ -193,7 +193,7 @@ class _Gemm:
 
         left = self.columns - first_column
         whole = left.min(self.pitch) / lanes
-        with fn.loop(0, whole) as vector:
+        with fn.rolled_loop(0, whole) as vector:
             finish(vector * lanes, lanes)
         if self.columns % lanes:
             with fn.when(left < self.pitch):

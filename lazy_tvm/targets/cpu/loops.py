@@ -95,7 +95,7 @@ class _Loops:
                 if crosses and not (self._per_element(maker) and maker.store):
                     size = self.room * (self.depth if self._per_element(maker) else 1)
                     self.scratch[place] = self.fn.local(memory_type(maker.dtype), size)
-        with self.fn.loop(self.fn.begin, self.fn.end) as task:
+        with self.fn.rolled_loop(self.fn.begin, self.fn.end) as task:
             *outer, self.chunk = decode(
                 task, [*(self.extents[id] for id in self.outer), self.chunks]
             )
@@ -142,7 +142,7 @@ class _Loops:
             if id == len(self.extents) - 1:
                 self._vectors(piece, positions, id, body)
             else:
-                with self.fn.loop(0, piece.extent(id)) as position:
+                with self.fn.rolled_loop(0, piece.extent(id)) as position:
                     self._nest(piece, {**positions, id: position}, ids[1:], roots, body)
 
     def _vectors(self, region: Region, positions: Positions, id: int, body: Body) -> None:
@@ -151,7 +151,9 @@ class _Loops:
         chunked = id == self.columns and self.chunks > 1
         if whole:
             first = self.chunk * self.vectors_of_chunk if chunked else fn.constant(0, "int64")
-            with fn.loop(0, (whole - first).min(self.vectors_of_chunk) if chunked else whole) as k:
+            with fn.rolled_loop(
+                0, (whole - first).min(self.vectors_of_chunk) if chunked else whole
+            ) as k:
                 body(region, {**positions, id: (first + k) * lanes}, lanes, k * lanes)
         if tail:
             at = {**positions, id: fn.constant(whole * lanes, "int64")}

@@ -28,12 +28,19 @@ def _wrapping(
     apply: Callable[[Register, Register], Register],
     on_bools: Callable[[Register, Register], Register],
 ) -> Callable[[Register, Register], Register]:
-    """LLVM takes signed overflow never to happen, so integers go through their unsigned twins."""
+    """TVM tells LLVM that integers never overflow, so we compute twice as wide and cut back.
+
+    LLVM narrows that again to the one wrapping instruction.
+    """
 
     def emit(a: Register, b: Register) -> Register:
         if a.dtype == "bool":
             return on_bools(a, b)
-        return apply(_unsigned(a), _unsigned(b)).cast(a.dtype)
+        if a.is_float:
+            return apply(a, b)
+        bits = _last_bit(a) + 1
+        x, y = (each.cast(f"int{bits}").cast(f"int{2 * bits}") for each in (a, b))
+        return apply(x, y).cast(a.dtype)
 
     return emit
 
@@ -44,7 +51,7 @@ _mul = _wrapping(operator.mul, operator.and_)
 
 
 def _neg(a: Register) -> Register:
-    return (-_unsigned(a)).cast(a.dtype)
+    return -a if a.is_float else _sub(a.fn.constant(0, a.dtype), a)
 
 
 def _divisor(b: Register) -> Register:
@@ -55,7 +62,7 @@ def _divisor(b: Register) -> Register:
 
 def _div(a: Register, b: Register) -> Register:
     if a.is_float:
-        return a / b
+        return a / a.fn.bind(b.expr, b.dtype, b.lanes)  # TVM refuses a literal zero
     quotient = a / _divisor(b)
     return quotient if a.dtype.startswith("u") else a.fn.select(b.eq(-1), _neg(a), quotient)
 
@@ -118,14 +125,15 @@ def _random_bits(seed: Register, counter: Register) -> Register:
     """Threefry-2x32-20, as in csrc/device/generator.cpp."""
     low, high = seed.cast("uint32"), (seed >> 32).cast("uint32")
     keys = [low, high, low ^ high ^ 0x1BD11BDA]
-    a, b = counter.cast("uint32") + low, (counter >> 32).cast("uint32") + high
+    a, b = _add(counter.cast("uint32"), low), _add((counter >> 32).cast("uint32"), high)
     for step in range(20):
         rotation = (13, 15, 26, 6, 17, 29, 16, 24)[step % 8]
-        a = a + b
+        a = _add(a, b)
         b = ((b << rotation) | (b >> (32 - rotation))) ^ a
         if step % 4 == 3:
             injection = step // 4 + 1
-            a, b = a + keys[injection % 3], b + (keys[(injection + 1) % 3] + injection)
+            tweaked = _add(keys[(injection + 1) % 3], seed.fn.constant(injection, "uint32"))
+            a, b = _add(a, keys[injection % 3]), _add(b, tweaked)
     return ((b.cast("uint64") << 32) | a.cast("uint64")).cast("int64")
 
 
@@ -181,7 +189,7 @@ def cast(x: Register, source: torch.dtype, dtype: torch.dtype) -> Register:
         return x.bitcast("float16").cast("float32")
     if dtype == torch.bfloat16:
         bits = x.bitcast("uint32")
-        nearest_even = (bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16
+        nearest_even = _add(bits, ((bits >> 16) & 1) + 0x7FFF) >> 16
         return x.fn.select(x.ne(x), 0x7FC0, nearest_even).cast("uint16")
     if dtype == torch.float16:
         return x.cast("float16").bitcast("uint16")

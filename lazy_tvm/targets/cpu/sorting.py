@@ -18,7 +18,7 @@ def emit_sort(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
     rows = math.prod(extents) // length
     result, heap = (arguments.pointers[position] for position in kernel.attr)
 
-    with fn.loop(fn.begin, fn.end) as row:
+    with fn.rolled_loop(fn.begin, fn.end) as row:
         base = row * (2 * length)
 
         def get(at: Register) -> Entry:
@@ -44,13 +44,13 @@ def emit_sort(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
                     hole.set(child)
             put(hole.get(), entry)
 
-        with fn.loop(0, length) as position:
+        with fn.rolled_loop(0, length) as position:
             at = dict(enumerate(decode(row * length + position, extents)))
             put(position, (Frame(arguments, at).value(statement.expression), position))
-        with fn.loop(0, length // 2) as step:
+        with fn.rolled_loop(0, length // 2) as step:
             parent = (length // 2 - 1) - step
             sink(get(parent), parent, fn.constant(length, "int64"))
-        with fn.loop(0, count) as taken:
+        with fn.rolled_loop(0, count) as taken:
             top, size = fn.constant(0, "int64"), (length - 1) - taken
             result.store(row * count + taken, get(top)[1])
             sink(get(size), top, size)

@@ -31,6 +31,7 @@ from tvm.ir import Call, PointerType, PrimType  # noqa: E402
 sys.excepthook = _excepthook  # TVM's own hook ends child processes
 
 _WORDS_PER_ARGUMENT = 2  # a TVMFFIAny is a tag and a payload
+_ZERO = tirx.IntImm("int64", 0)
 
 
 @functools.cache
@@ -215,6 +216,7 @@ class Function:
 
     def __init__(self) -> None:
         self._blocks: list[list[Any]] = [[]]
+        self._cells: dict[tuple[str, int], tuple[Any, Any]] = {}
         self._parameters = [
             tirx.Var("self", "handle"),
             tirx.Var("args", PointerType(_type("int64"))),
@@ -228,11 +230,24 @@ class Function:
         self._blocks[-1].append(statement)
 
     def bind(self, expr: Any, dtype: str, lanes: int) -> Register:
-        kind = _type(dtype, lanes)
-        variable = tirx.Var("v", kind)
-        # The no-op cast hides the value from TVM's range analysis, which fails on some vectors.
-        self.emit(tirx.Bind(variable, Call("tirx.reinterpret", [expr], ret_ty=kind)))
-        return Register(self, variable, dtype, lanes)
+        """Name a value, by way of a stack cell that LLVM removes.
+
+        TVM's code generator analyses each binding with all earlier ones written out in it, which
+        takes exponential time and fails on some vectors. It cannot see through a load.
+        """
+        held = "uint8" if dtype == "bool" else dtype
+        if (held, lanes) not in self._cells:
+            cell = tirx.decl_buffer((1,), _type(held, lanes), "c", scope="local")
+            self._blocks[0].insert(0, tirx.AllocBuffer(cell))
+            self._cells[held, lanes] = cell, tirx.BufferLoad(cell, [_ZERO])
+        cell, load = self._cells[held, lanes]
+        variable = tirx.Var("v", _type(held, lanes))
+        if dtype == "bool":
+            expr = tirx.Cast(_type(held, lanes), expr)
+        self.emit(tirx.BufferStore(cell, expr, [_ZERO]))
+        self.emit(tirx.Bind(variable, load))
+        named = tirx.Cast(_type(dtype, lanes), variable) if dtype == "bool" else variable
+        return Register(self, named, dtype, lanes)
 
     # Arguments, counted from the one after `end`
 
@@ -331,7 +346,7 @@ class Function:
         cells = [self.local(dtype, lanes) for _ in aligned]
         for cell, operand in zip(cells, aligned, strict=True):
             cell.store(0, operand)
-        with self.loop(0, lanes) as lane:
+        with self.rolled_loop(0, lanes) as lane:
             cells[0].store(lane, call([cell.load(lane) for cell in cells]))
         return cells[0].load(0, lanes)
 

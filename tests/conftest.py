@@ -1,0 +1,43 @@
+import os
+import tempfile
+
+import pytest
+
+# Set before lazy_tvm is imported. A developer may name a cache folder, to keep kernels between runs.
+_cache = tempfile.TemporaryDirectory(prefix="lazy_tvm_tests_")
+os.environ.setdefault("LAZY_TVM_CACHE_DIR", _cache.name)
+os.environ["LAZY_TVM_STRICT"] = "1"
+
+import torch  # noqa: E402
+
+import lazy_tvm  # noqa: E402
+from lazy_tvm._extension import _C  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    settings = {
+        name: getattr(lazy_tvm.config, name) for name in lazy_tvm.config.__dataclass_fields__
+    }
+    torch.manual_seed(0)
+    lazy_tvm.reset_metrics()
+    yield
+    try:
+        _C.hold_worker(False)
+        lazy_tvm.synchronize()
+    finally:
+        for name, value in settings.items():
+            setattr(lazy_tvm.config, name, value)
+
+
+@pytest.fixture
+def cold_cache(tmp_path):
+    """No plan or kernel is known, in memory or on disk."""
+    lazy_tvm.config.cache_dir = tmp_path / "cache"
+    _C.clear_plans()
+    return lazy_tvm.config.cache_dir
+
+
+@pytest.fixture
+def fallbacks_allowed():
+    lazy_tvm.config.strict = False
