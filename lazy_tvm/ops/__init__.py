@@ -4,9 +4,13 @@ from lazy_tvm.ops import (  # noqa: F401  (importing a family registers its rule
     activation,
     arithmetic,
     attention,
+    composites,
     convolution,
     creation,
+    distance,
     elementary,
+    embedding,
+    grid,
     indexing,
     loss,
     matmul,
@@ -14,6 +18,10 @@ from lazy_tvm.ops import (  # noqa: F401  (importing a family registers its rule
     normalization,
     pooling,
     reduction,
+    resampling,
+    scattering,
+    sorting,
+    special,
 )
 from lazy_tvm.ops.registry import recorded_ops
 

@@ -101,3 +101,9 @@ def softmax_backward(grad: Value, y: Value, dim: int, dtype: torch.dtype) -> Val
 def log_softmax_backward(grad: Value, y: Value, dim: int, dtype: torch.dtype) -> Value:
     grad = widen(grad)
     return (grad - widen(y).apply("exp") * reduce(grad, "add", [dim], keepdim=True)).cast(dtype)
+
+
+@lowers(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+@elementwise(2)
+def shrink_backward(grad: Value, x: Value, width: Scalar) -> Value:
+    return where(x.apply("abs") <= width, 0, grad)

@@ -11,7 +11,7 @@ from lazy_tvm.graph.numbers import pinned
 from lazy_tvm.graph.primitives import check
 from lazy_tvm.graph.value import Scalar, Value, as_value, constant, where
 from lazy_tvm.ops.promotion import Operand, elementwise, promote, result_type
-from lazy_tvm.ops.registry import aten, lowers, lowers_in_decompositions
+from lazy_tvm.ops.registry import Mutation, aten, lowers, lowers_in_decompositions
 
 
 @lowers(aten.add.Tensor, aten.add.Scalar)
@@ -189,6 +189,20 @@ def isnan(x: Value) -> Value:
     return x.ne(x)
 
 
+def _ignoring_nan(name: str, a: Value, b: Value) -> Value:
+    x, y = promote(a, b)
+    return where(x.ne(x), y, where(y.ne(y), x, x.apply(name, y)))
+
+
+lowers(aten.fmax.default)(functools.partial(_ignoring_nan, "max"))
+lowers(aten.fmin.default)(functools.partial(_ignoring_nan, "min"))
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def assert_async(x: Value, message: str = "") -> None:
+    check(~x.cast(torch.bool))
+
+
 def _binary(name: str, a: Operand, b: Operand, swapped: bool = False) -> Value:
     x, y = promote(a, b)
     return y.apply(name, x) if swapped else x.apply(name, y)
@@ -221,3 +235,11 @@ lowers(aten.bitwise_left_shift.Tensor, aten.__lshift__.Tensor, aten.__lshift__.S
 lowers(aten.bitwise_right_shift.Tensor, aten.__rshift__.Tensor, aten.__rshift__.Scalar)(
     functools.partial(_binary, "shr")
 )
+
+
+def _shift_in_place(name: str, x: Value, count: Operand) -> Mutation:
+    return Mutation(None, {"self": _binary(name, x, count)})
+
+
+lowers(aten.__ilshift__.Tensor, aten.__ilshift__.Scalar)(functools.partial(_shift_in_place, "shl"))
+lowers(aten.__irshift__.Tensor, aten.__irshift__.Scalar)(functools.partial(_shift_in_place, "shr"))

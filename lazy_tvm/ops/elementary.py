@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 
-from lazy_tvm.graph.value import Value
-from lazy_tvm.ops.promotion import elementwise
+import torch
+
+from lazy_tvm.graph.value import Value, constant, where
+from lazy_tvm.ops.promotion import elementwise, promote, widen
 from lazy_tvm.ops.registry import aten, lowers
 
 
@@ -37,3 +40,50 @@ def reciprocal(x: Value) -> Value:
 @elementwise(1, to_float=True)
 def rsqrt(x: Value) -> Value:
     return 1 / x.apply("sqrt")
+
+
+@lowers(aten.round.decimals)
+@elementwise(1)
+def round_to(x: Value, decimals: int) -> Value:
+    power = 10.0 ** abs(decimals)
+    return (
+        (x / power).apply("round") * power if decimals < 0 else (x * power).apply("round") / power
+    )
+
+
+@lowers(aten.angle.default)
+@elementwise(1, to_float=True)
+def angle(x: Value) -> Value:
+    return where(x.ne(x), x, where(x < 0, constant(math.pi, x.dtype), 0))
+
+
+_SIGNED_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _bits(x: Value) -> Value:
+    return x.bitcast(_SIGNED_OF_SIZE[x.dtype.itemsize])
+
+
+@lowers(aten.signbit.default)
+def signbit(x: Value) -> Value:
+    return (_bits(x) if x.dtype.is_floating_point else x) < 0
+
+
+@lowers(aten.nextafter.default)
+def nextafter(start: Value, goal: Value) -> Value:
+    a, b = promote(start, goal)
+    stepped = where((a < b).eq(a > 0), _bits(a) + 1, _bits(a) - 1)
+    least = (_bits(b) & torch.iinfo(stepped.dtype).min) | 1
+    moved = where(a.eq(0), least, stepped).bitcast(a.dtype)
+    return where(a.ne(a) | b.ne(b), a + b, where(a.eq(b), b, moved))
+
+
+@lowers(aten.frexp.Tensor)
+def frexp(x: Value) -> tuple[Value, Value]:
+    wide = widen(x).cast(torch.float64)
+    tiny = wide.apply("abs") < torch.finfo(torch.float64).tiny
+    bits = _bits(where(tiny, wide * 2.0**64, wide))
+    exponent = (bits.apply("shr", 52) & 0x7FF) - where(tiny, constant(1086, torch.int64), 1022)
+    mantissa = ((bits & ~(0x7FF << 52)) | (1022 << 52)).bitcast(torch.float64)
+    plain = wide.ne(0) & (wide - wide).eq(0)
+    return where(plain, mantissa, wide).cast(x.dtype), where(plain, exponent, 0).cast(torch.int32)

@@ -1,12 +1,12 @@
-"""Losses whose decompositions would index or scatter where a comparison does."""
+"""Losses whose decompositions are missing, skip a check, or scatter where a comparison does."""
 
 from __future__ import annotations
 
 import torch
 
 from lazy_tvm.graph.primitives import check, reduce
-from lazy_tvm.graph.value import Value, constant, index_value, where
-from lazy_tvm.ops.indexing import take_along
+from lazy_tvm.graph.value import Scalar, Value, as_value, constant, index_value, where
+from lazy_tvm.ops.indexing import checked, pick_along, take_along
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.registry import aten, lowers
 
@@ -58,3 +58,47 @@ def nll_loss_backward(
     classes = index_value(scores.shape, lambda i: i[1]).cast(torch.int32)
     chosen = classes.eq(labels.cast(torch.int32).unsqueeze(1))
     return where(chosen, each.unsqueeze(1), 0).cast(x.dtype).reshape(x.shape)
+
+
+def _reduced(losses: Value, reduction: int) -> Value:
+    if reduction == _NONE:
+        return losses
+    total = reduce(losses, "add", range(losses.rank))
+    return total / losses.numel if reduction == _MEAN else total
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(x: Value, target: Value, weight: Value | None, reduction: int) -> Value:
+    p, t = widen(x), widen(target).reshape(x.shape)
+    check(~((p >= 0) & (p <= 1) & (t >= 0) & (t <= 1)))
+    losses = (t - 1) * (-p).apply("log1p").apply("max", -100) - t * p.apply("log").apply(
+        "max", -100
+    )
+    return _reduced(losses if weight is None else losses * weight.cast(p.dtype), reduction).cast(
+        x.dtype
+    )
+
+
+@lowers(aten.multi_margin_loss_backward.default)
+def multi_margin_loss_backward(
+    grad: Value,
+    x: Value,
+    target: Value,
+    p: Scalar,
+    margin: Scalar,
+    weight: Value | None,
+    reduction: int,
+) -> Value:
+    scores = widen(x).reshape([target.numel, x.numel // target.numel])
+    labels = checked(target, scores.shape[1]).reshape([target.numel, 1])
+    chosen = index_value(scores.shape, lambda i: i[1]).eq(labels)
+    excess = scores - pick_along(scores, 1, labels) + margin
+    slopes = where(as_value(p, torch.int64).eq(1), 1, 2 * excess)
+    slopes = where((excess > 0) & ~chosen, slopes, 0)
+    if weight is not None:
+        slopes = slopes * take_along(widen(weight), 0, labels)
+    slopes = where(chosen, -reduce(slopes, "add", [1], keepdim=True), slopes)
+    scale = widen(grad).reshape([grad.numel, 1]) / (
+        x.numel if reduction == _MEAN else scores.shape[1]
+    )
+    return (slopes * scale).cast(x.dtype).reshape(x.shape)

@@ -125,12 +125,16 @@ class _Lowering:
     def _by_rule(self, node: Node) -> list[tuple[Operand, Value]]:
         writes: list[tuple[Operand, Value]] = []
         targets = [*_written(node), *filter(None, node.created)]
-        if all(0 in operand.sizes for operand in targets):
+        if targets and all(0 in operand.sizes for operand in targets):
             return writes
         results = _invoke(node.op, node.arguments, self._read, lambda *write: writes.append(write))
         if node.created:
             pairs = zip(node.created, _flatten(results), strict=True)
-            writes += [(x, value) for x, value in pairs if x is not None and 0 not in x.sizes]
+            writes += [
+                (x, value(x.sizes) if callable(value) else value)
+                for x, value in pairs
+                if x is not None and 0 not in x.sizes
+            ]
         for operand, value in writes:
             if not isinstance(value, Value) or value.numel != math.prod(operand.sizes):
                 raise UnsupportedError(

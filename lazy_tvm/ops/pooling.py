@@ -1,4 +1,4 @@
-"""Max pooling in two and three dims."""
+"""Max and average pooling in two and three dims, over fixed or adaptive windows."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from lazy_tvm.graph.index import Index, axes, dense_strides, dot
-from lazy_tvm.graph.primitives import identity, pad, reduce, scatter
 from lazy_tvm.graph.layout import memory_order
-from lazy_tvm.graph.primitives import copy_of
+from lazy_tvm.graph.primitives import check, copy_of, identity, reduce, scatter
 from lazy_tvm.graph.value import Value, constant, index_value, where, within
+from lazy_tvm.ops.indexing import along, in_place_of
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.registry import aten, lowers
 
@@ -21,86 +22,242 @@ from lazy_tvm.ops.registry import aten, lowers
 _MOST_UNROLLED_TAPS = 9
 
 
-class Window:
-    """Where each tap of each output falls, counted from the start of the input."""
+class _Windows(Protocol):
+    """Along one dim: `outputs` windows of at most `taps` elements, over `inputs` elements."""
 
-    def __init__(
-        self,
-        x: Value,
-        rank: int,
-        kernel: Sequence[int],
-        stride: Sequence[int],
-        padding: Sequence[int],
-        dilation: Sequence[int],
-        ceil_mode: bool,
-    ) -> None:
-        self.kernel, self.stride, self.padding, self.dilation = (
-            tuple(each) * (rank // len(each))
-            for each in (kernel, stride or kernel, padding, dilation)
-        )
-        self.rank, self.leading, self.inputs = rank, x.shape[:-rank], x.shape[-rank:]
-        outputs = []
-        for n, k, s, p, d in zip(
-            self.inputs, self.kernel, self.stride, self.padding, self.dilation, strict=True
-        ):
-            count = (n + 2 * p - (k - 1) * d - 1 + (s - 1) * ceil_mode) // s + 1
-            outputs.append(count - (ceil_mode and (count - 1) * s >= n + p))
-        self.shape = (*self.leading, *outputs)
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def taps(self) -> int: ...
 
-    def position(self, output: Sequence[Index], tap: Sequence[Index | int]) -> list[Index]:
-        steps = zip(output, self.stride, tap, self.dilation, self.padding, strict=True)
-        return [o * s + k * d - p for o, s, k, d, p in steps]
-
-    def read(self, x: Value, tap: Sequence[int] | None = None) -> tuple[Value, Value, Value]:
-        """One tap, or all in last dims: the elements, which are real, and their flat positions."""
-        shape = self.shape if tap is not None else (*self.shape, *self.kernel)
-        own, lead, end = axes(shape), len(self.leading), len(self.shape)
-        at = self.position(own[lead:end], own[end:] if tap is None else tap)
-        real = constant(True, torch.bool, shape)
-        for index, size in zip(at, self.inputs, strict=True):
-            real = real & within(shape, index, 0, size - 1)
-        clamped = [index.clamp(0, size - 1) for index, size in zip(at, self.inputs, strict=True)]
-        places = index_value(shape, lambda _: dot(at, dense_strides(self.inputs)))
-        return x.reindex(shape, lambda i: [*i[:lead], *clamped]), real, places
+    def place(self, shape: Sequence[int], output: Index, tap: Index) -> tuple[Index, Value]:
+        """Where a tap falls, and whether that is an element of its window."""
 
 
-def _max_pool(rank: int, x: Value, *options: object) -> tuple[Value, Value]:
-    """The first largest element of each window, or its last NaN."""
-    window, wide = Window(x, rank, *options), widen(x)  # type: ignore[arg-type]
+class _Sliding(NamedTuple):
+    inputs: int
+    outputs: int
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def place(self, shape: Sequence[int], output: Index, tap: Index) -> tuple[Index, Value]:
+        at = output * self.stride + tap * self.dilation - self.padding
+        return at, within(shape, at, 0, self.inputs - 1)
+
+    def sizes(self, with_padding: bool) -> Value:
+        margin = self.padding * with_padding
+
+        def size(i: list[Index]) -> Index:
+            start = i[0] * self.stride - self.padding
+            low, high = -margin, self.inputs + margin
+            return (start + self.taps).clamp(low, high) - start.clamp(low, high)
+
+        return index_value([self.outputs], size)
+
+
+class _Covering(NamedTuple):
+    """For each element under sliding windows with no dilation, the windows that hold it."""
+
+    windows: _Sliding
+
+    @property
+    def inputs(self) -> int:
+        return self.windows.outputs
+
+    @property
+    def outputs(self) -> int:
+        return self.windows.inputs
+
+    @property
+    def taps(self) -> int:
+        return math.ceil(self.windows.taps / self.windows.stride)
+
+    def place(self, shape: Sequence[int], output: Index, tap: Index) -> tuple[Index, Value]:
+        _, count, size, stride, padding, _ = self.windows
+        at, depth = (output + padding) // stride - tap, (output + padding) % stride + tap * stride
+        return at, within(shape, at, 0, count - 1) & within(shape, depth, 0, size - 1)
+
+
+class _Adaptive(NamedTuple):
+    """With the two sizes swapped, these are the windows that hold each element."""
+
+    inputs: int
+    outputs: int
+
+    @property
+    def taps(self) -> int:
+        if self.outputs % self.inputs == 0:
+            return 1
+        return (self.inputs - math.gcd(*self) + self.outputs - 1) // self.outputs + 1
+
+    def _bounds(self, output: Index) -> tuple[Index, Index]:
+        end = ((output + 1) * self.inputs + self.outputs - 1) // self.outputs
+        return output * self.inputs // self.outputs, end
+
+    def place(self, shape: Sequence[int], output: Index, tap: Index) -> tuple[Index, Value]:
+        start, end = self._bounds(output)
+        if self.taps == 1:
+            return start, constant(True, torch.bool, shape)
+        left = end - start - tap
+        return start + tap, within(shape, left, 1, max(left.high, 1))
+
+    def sizes(self) -> Value:
+        return index_value([self.outputs], lambda i: dot(self._bounds(i[0]), (-1, 1)))
+
+
+def _sliding(
+    x: Value,
+    rank: int,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> list[_Sliding]:
+    options = (
+        tuple(each) * (rank // len(each)) for each in (kernel, stride or kernel, padding, dilation)
+    )
+    windows = []
+    for n, k, s, p, d in zip(x.shape[-rank:], *options, strict=True):
+        count = (n + 2 * p - (k - 1) * d - 1 + (s - 1) * ceil_mode) // s + 1
+        windows.append(_Sliding(n, count - (ceil_mode and (count - 1) * s >= n + p), k, s, p, d))
+    return windows
+
+
+def _adaptive(x: Value, outputs: Sequence[int]) -> list[_Adaptive]:
+    return list(map(_Adaptive, x.shape[-len(outputs) :], outputs))
+
+
+def _read(
+    x: Value, windows: Sequence[_Windows], tap: Sequence[int] | None = None
+) -> tuple[Value, Value, Value]:
+    """One tap, or all in new last dims: the elements, which are real, and their flat positions."""
+    lead = x.rank - len(windows)
+    shape = [*x.shape[:lead], *(each.outputs for each in windows)]
+    shape += [each.taps for each in windows] if tap is None else []
+    own = axes(shape)
+    taps = own[x.rank :] if tap is None else [Index(k) for k in tap]
+    real, at = constant(True, torch.bool, shape), []
+    for each, output, k in zip(windows, own[lead : x.rank], taps, strict=True):
+        place, inside = each.place(shape, output, k)
+        real = real & inside
+        at.append(place)
+    clamped = [i.clamp(0, each.inputs - 1) for i, each in zip(at, windows, strict=True)]
+    places = index_value(shape, lambda _: dot(at, dense_strides(x.shape[lead:])))
+    return x.reindex(shape, lambda i: [*i[:lead], *clamped]), real, places
+
+
+def _largest(x: Value, windows: Sequence[_Windows]) -> tuple[Value, Value]:
+    """The first largest element of each window, or its last NaN, and where that lies."""
+    wide = widen(x)
     lowest = identity("max", wide.dtype)
-    narrow = torch.int32 if math.prod(window.inputs) < 1 << 30 else torch.int64
-    if math.prod(window.kernel) <= _MOST_UNROLLED_TAPS:
-        best, place = constant(lowest, wide.dtype, window.shape), constant(-1, narrow)
-        for tap in itertools.product(*map(range, window.kernel)):
-            element, real, places = window.read(wide, tap)
+    narrow = torch.int32 if math.prod(each.inputs for each in windows) < 1 << 30 else torch.int64
+    if math.prod(each.taps for each in windows) <= _MOST_UNROLLED_TAPS:
+        best, place = constant(lowest, wide.dtype), constant(-1, narrow)
+        for tap in itertools.product(*(range(each.taps) for each in windows)):
+            element, real, places = _read(wide, windows, tap)
             better = real & ((element > best) | element.ne(element) | (place < 0))
-            best, place = (
-                best.apply("max", where(real, element, lowest)),
-                where(better, places.cast(narrow), place),
-            )
+            best = best.apply("max", where(real, element, lowest))
+            place = where(better, places.cast(narrow), place)
         return best.cast(x.dtype), place.cast(torch.int64)
-    elements, real, places = window.read(wide)
-    taps, places = range(x.rank, x.rank + rank), places.cast(narrow)
+    elements, real, places = _read(wide, windows)
+    taps, places = range(x.rank, elements.rank), places.cast(narrow)
     best = reduce(where(real, elements, lowest), "max", taps, keepdim=True)
     first = reduce(where(real & elements.eq(best), places, torch.iinfo(narrow).max), "min", taps)
     last_nan = reduce(where(real & elements.ne(elements), places, -1), "max", taps)
-    return best.reshape(window.shape).cast(x.dtype), where(last_nan >= 0, last_nan, first).cast(
-        torch.int64
-    )
+    place = where(last_nan >= 0, last_nan, first)
+    return best.reshape(place.shape).cast(x.dtype), place.cast(torch.int64)
 
 
-def _max_pool_backward(rank: int, grad: Value, x: Value, *options: object) -> Value:
-    places = options[-1]
-    assert isinstance(places, Value)
-    lead, size = x.rank - rank, math.prod(x.shape[-rank:])
-    shape = (*x.shape[:lead], size)
-    order = memory_order([*grad.strides[:lead], min(grad.strides[lead:])])
-    zeros = copy_of(constant(0, widen(grad).dtype, shape), dense_strides(shape, order))
-    total = scatter(zeros, widen(grad), lambda i, pick: [*i[:lead], pick(0, size)], [places], "add")
-    return total.reshape(x.shape).cast(x.dtype)
+def _max_pool(rank: int, x: Value, *options: Any) -> tuple[Value, Value]:
+    return _largest(x, _sliding(x, rank, *options))
 
 
-lowers(aten.max_pool2d_with_indices.default)(functools.partial(_max_pool, 2))
-lowers(aten.max_pool3d_with_indices.default)(functools.partial(_max_pool, 3))
-lowers(aten.max_pool2d_with_indices_backward.default)(functools.partial(_max_pool_backward, 2))
-lowers(aten.max_pool3d_with_indices_backward.default)(functools.partial(_max_pool_backward, 3))
+@lowers(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(x: Value, outputs: Sequence[int]) -> tuple[Value, Value]:
+    return _largest(x, _adaptive(x, outputs))
+
+
+def _spread(values: Value, places: Value, space: Sequence[int], combine: str | None) -> Value:
+    """Zeros of the sizes `space`, with each value sent to its flat position in them."""
+    lead, size = values.rank - len(space), math.prod(space)
+    shape = (*values.shape[:lead], size)
+    order = memory_order([*values.strides[:lead], min(values.strides[lead:])])
+    zeros = copy_of(constant(0, values.dtype, shape), dense_strides(shape, order))
+    total = scatter(zeros, values, in_place_of(lead, size, len(space)), [places], combine)
+    return total.reshape([*shape[:lead], *space])
+
+
+def _max_pool_backward(rank: int, grad: Value, x: Value, *options: Any) -> Value:
+    return _spread(widen(grad), options[-1], x.shape[-rank:], "add").cast(x.dtype)
+
+
+@lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def max_unpool(x: Value, places: Value, space: Sequence[int], *_: object) -> Value:
+    check((places < 0) | (places >= math.prod(space)))
+    return _spread(x, places, space, None)
+
+
+def _sums(x: Value, windows: Sequence[_Windows]) -> Value:
+    elements, real, _ = _read(x, windows)
+    return reduce(where(real, elements, 0), "add", range(x.rank, elements.rank))
+
+
+def _per_window(x: Value, sizes: Sequence[Value] | int) -> Value:
+    """`x`, divided by a number, or by the product of a size for each of its last dims."""
+    if isinstance(sizes, int):
+        return x / sizes
+    space = x.shape[-len(sizes) :]
+    parts = (along(size, space, dim) for dim, size in enumerate(sizes))
+    return x / functools.reduce(Value.__mul__, parts).cast(x.dtype)
+
+
+def _averaging(
+    x: Value,
+    rank: int,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    with_padding: bool,
+    divisor: int | None,
+) -> tuple[list[_Sliding], Sequence[Value] | int]:
+    windows = _sliding(x, rank, kernel, stride, padding, [1], ceil_mode)
+    return windows, divisor or [each.sizes(with_padding) for each in windows]
+
+
+def _avg_pool(rank: int, x: Value, *options: Any) -> Value:
+    windows, sizes = _averaging(x, rank, *options)
+    return _per_window(_sums(widen(x), windows), sizes).cast(x.dtype)
+
+
+def _avg_pool_backward(rank: int, grad: Value, x: Value, *options: Any) -> Value:
+    windows, sizes = _averaging(x, rank, *options)
+    return _sums(_per_window(widen(grad), sizes), list(map(_Covering, windows))).cast(x.dtype)
+
+
+@lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
+def adaptive_avg_pool(x: Value, outputs: Sequence[int]) -> Value:
+    windows = _adaptive(x, outputs)
+    return _per_window(_sums(widen(x), windows), [each.sizes() for each in windows]).cast(x.dtype)
+
+
+def _adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
+    shares = _per_window(widen(grad), [w.sizes() for w in _adaptive(x, grad.shape[-rank:])])
+    return _sums(shares, _adaptive(grad, x.shape[-rank:])).cast(x.dtype)
+
+
+for _rank in (2, 3):
+    for _name, _rule in {
+        "max_pool{}d_with_indices": _max_pool,
+        "max_pool{}d_with_indices_backward": _max_pool_backward,
+        "adaptive_max_pool{}d_backward": _max_pool_backward,
+        "avg_pool{}d": _avg_pool,
+        "avg_pool{}d_backward": _avg_pool_backward,
+        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+    }.items():
+        lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))

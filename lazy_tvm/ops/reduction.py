@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from lazy_tvm.graph.primitives import reduce, scan
-from lazy_tvm.graph.value import Value, index_value, where
+from lazy_tvm.graph.value import Value, constant, index_value, where
 from lazy_tvm.ops.promotion import widen
-from lazy_tvm.ops.registry import aten, lowers
+from lazy_tvm.ops.registry import Mutation, aten, lowers
 
 Dims = Sequence[int] | int | None
 
@@ -53,6 +54,32 @@ def mean(
     return (reduce(widen(x), "add", dims_of(x, dims), keepdim) / count_of(x, dims)).cast(x.dtype)
 
 
+def _variance(
+    root: bool,
+    x: Value,
+    dims: Dims = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Value, Value]:
+    """The variance, or its root, taken about the mean in a second pass; and that mean."""
+    wide, chosen, count = widen(x), dims_of(x, dims), count_of(x, dims)
+    centre = reduce(wide, "add", chosen, keepdim=True) / count
+    squares = reduce((wide - centre) * (wide - centre), "add", chosen, keepdim)
+    spread = squares / max(count - (1 if correction is None else correction), 0)
+    spread = spread.apply("sqrt") if root else spread
+    return spread.cast(x.dtype), centre.reshape(spread.shape).cast(x.dtype)
+
+
+def _variance_alone(root: bool, x: Value, dims: Dims = None, **options: Any) -> Value:
+    return _variance(root, x, dims, **options)[0]
+
+
+lowers(aten.var_mean.correction)(functools.partial(_variance, False))
+lowers(aten.std_mean.correction)(functools.partial(_variance, True))
+lowers(aten.var.correction)(functools.partial(_variance_alone, False))
+lowers(aten.std.correction)(functools.partial(_variance_alone, True))
+
+
 def _extreme(combine: str, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     return reduce(widen(x), combine, dims_of(x, dims), keepdim).cast(x.dtype)
 
@@ -76,7 +103,7 @@ def _with_position(combine: str, x: Value, dim: int, keepdim: bool = False) -> t
     dims, wide = dims_of(x, dim), widen(x)
     length = count_of(x, dim)
     best = wide.eq(reduce(wide, combine, dims, keepdim=True)) | wide.ne(wide)
-    places = index_value(x.shape, lambda i: i[dims[0]]) if dims else wide.cast(torch.int64) * 0
+    places = index_value(x.shape, lambda i: i[dims[0]]) if dims else constant(0, torch.int64)
     narrow = places.cast(torch.int32 if length < 1 << 31 else torch.int64)
     first = reduce(where(best, narrow, length), "min", dims, keepdim)
     return _extreme(combine, x, dim, keepdim), first.cast(torch.int64)
@@ -102,3 +129,17 @@ def _running(combine: str, x: Value, dim: int, dtype: torch.dtype | None = None)
 
 lowers(aten.cumsum.default)(functools.partial(_running, "add"))
 lowers(aten.cumprod.default)(functools.partial(_running, "mul"))
+lowers(aten._logcumsumexp.default)(functools.partial(_running, "logaddexp"))
+
+
+def _running_extreme(combine: str, x: Value, _: Value, __: Value, dim: int) -> Mutation:
+    """The extreme so far, and the last place that held it; a NaN beats every number."""
+    wide = widen(x)
+    best = scan(wide, combine, dim)
+    turns = index_value(x.shape, lambda i: i[dim]) if x.rank else constant(0, torch.int64)
+    places = scan(where(wide.eq(best) | wide.ne(wide), turns, 0), "max", dim)
+    return Mutation(None, {"values": best, "indices": places})
+
+
+lowers(aten._cummax_helper.default)(functools.partial(_running_extreme, "max"))
+lowers(aten._cummin_helper.default)(functools.partial(_running_extreme, "min"))

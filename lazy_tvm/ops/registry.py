@@ -2,6 +2,7 @@
 
 A rule is written for the functional form of an op, with the schema's arguments: a `Value` for each
 tensor, and for each scalar a `Number` or a Python number. Its in-place and out= forms follow.
+Where eager's choice of shape for a result is hard to foresee, a rule may give a function of it.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ prims = torch.ops.prims
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[OpOverload, Callable[..., Any]] = {}
+_TAKEN_APART: set[OpOverload] = set()
+_DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 # The runtime has kernels of its own for these.
 _NOT_RECORDED = frozenset({"copy_", "empty", "empty_strided", "equal", "_local_scalar_dense"})
@@ -27,8 +30,8 @@ _NOT_DECOMPOSED = frozenset(
         torch.Tag.nondeterministic_seeded,
         torch.Tag.dynamic_output_shape,
         torch.Tag.data_dependent_output,
+        torch.Tag.inplace_view,
     }
-    | {torch.Tag.inplace_view}
 )
 
 
@@ -54,7 +57,27 @@ def lowers(*ops: OpOverload) -> Callable[[Rule], Rule]:
     return register
 
 
+def lowers_in_decompositions(*ops: OpOverload) -> Callable[[Rule], Rule]:
+    """For rules that serve decompositions only: on the device, PyTorch's composites do the job."""
+    _TAKEN_APART.update(ops)
+    return lowers(*ops)
+
+
+def decomposes(*ops: OpOverload) -> Callable[[Rule], Rule]:
+    """For a function of tensors, where PyTorch has no decomposition or one that we cannot use."""
+
+    def register(function: Rule) -> Rule:
+        _DECOMPOSITIONS.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
 def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
+    if op in _DECOMPOSITIONS:
+        return _DECOMPOSITIONS[op]
+    if op.namespace == "prims" and not op.is_view and not op._schema.is_mutable:
+        return getattr(op, "impl_aten", None)  # back to the ATen op, which may have a rule
     if op.is_view or op._schema.is_mutable or not _NOT_DECOMPOSED.isdisjoint(op.tags):
         return None
     return decomposition_table.get(op)
@@ -95,7 +118,7 @@ def _functional_forms() -> dict[str, OpOverload]:
         op for op in decomposition_table if isinstance(op, OpOverload) and decomposition_of(op)
     ]
     table = {}
-    for op in [*lowered, *RULES]:
+    for op in [*lowered, *_DECOMPOSITIONS, *RULES]:
         if op.namespace != "prims":
             table[_full_name(op._schema)] = op
             if not op._schema.is_mutable:
@@ -107,33 +130,24 @@ def functional_form(op: OpOverload) -> OpOverload:
     return _functional_forms().get(_full_name(op._schema), op)
 
 
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def _is_recorded(name: str, functional: OpOverload) -> bool:
+    """An op with no CPU kernel is a composite: PyTorch takes it apart, unless it has a rule."""
+    base = name.partition("::")[2].partition(".")[0]
+    if base in _NOT_RECORDED:
+        return False
+    if has_kernel(name, "CPU"):
+        return True
+    if functional not in RULES or functional in _TAKEN_APART:
+        return False
+    is_out_form = name != _full_name(functional._schema) and not base.endswith("_")
+    return not is_out_form and not has_kernel(name, "CompositeImplicitAutograd")
+
+
 def recorded_ops() -> list[str]:
-    """An op with no CPU kernel of its own is left to PyTorch to take apart, unless it has a rule."""
-
-    def has_kernel(name: str, key: str) -> bool:
-        return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-    def wanted(name: str, op: OpOverload) -> bool:
-        if name.partition("::")[2].partition(".")[0] in _NOT_RECORDED or name not in known:
-            return False
-        if has_kernel(name, "CPU"):
-            return True
-        whole = (
-            op in RULES
-            and name == _full_name(op._schema)
-            or name.partition(".")[0].endswith("_")
-            and op in RULES
-        )
-        return whole and op not in TAKEN_APART and not has_kernel(name, "CompositeImplicitAutograd")
-
     known = set(torch._C._dispatch_get_all_op_names())
-    return [name for name, op in _functional_forms().items() if wanted(name, op)]
-
-
-# Ops whose rules serve decompositions only: on the device, PyTorch's own composites handle them.
-TAKEN_APART: set[OpOverload] = set()
-
-
-def lowers_in_decompositions(*ops: OpOverload) -> Callable[[Rule], Rule]:
-    TAKEN_APART.update(ops)
-    return lowers(*ops)
+    forms = _functional_forms().items()
+    return [name for name, op in forms if name in known and _is_recorded(name, op)]
