@@ -9,6 +9,7 @@
 #include "device/generator.h"
 #include "device/storage.h"
 #include "record/recorder.h"
+#include "record/shapes.h"
 #include "runtime/metrics.h"
 #include "runtime/queue.h"
 #include "runtime/settings.h"
@@ -52,10 +53,7 @@ class Mirror {
   }
 
   static at::Tensor to_device(const at::Tensor& host) {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        host.layout() == c10::kStrided && !host.is_quantized() && !host.is_nested(),
-        "The \"tvm\" device holds only dense, strided tensors. Keep sparse, ",
-        "quantized and nested ones on the CPU.");
+    check_dense(host);
     return host.to(kDevice);
   }
 

@@ -14,11 +14,15 @@
 namespace lazy_tvm {
 namespace {
 
-// Indexing by a mask gives a shape that depends on data.
-bool has_mask(const c10::IValue& indices) {
-  bool found = false;
-  for_each_tensor(indices, [&](const at::Tensor& index) { found |= index.itemsize() == 1; });
-  return found;
+// What a mask selects has a shape that depends on data. Only filling it with one value needs none.
+bool needs_mask_counted(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (!op.takes_host_indices) return false;
+  int indices = 0, masks = 0;
+  for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+    ++indices;
+    masks += index.itemsize() == 1;
+  });
+  return masks && !(op.writes && indices == 1 && arguments[2].toTensor().numel() == 1);
 }
 
 bool fits_the_tape(const c10::IValue& value) {
@@ -91,8 +95,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   const size_t count = op.arguments.size();
   const auto arguments = torch::jit::last(stack, count);
   check_devices(op, stack.data() + stack.size() - count);
-  if (!std::ranges::all_of(arguments, fits_the_tape) ||
-      (op.takes_host_indices && has_mask(arguments[1]))) {
+  if (!std::ranges::all_of(arguments, fits_the_tape) || needs_mask_counted(op, arguments)) {
     return fall_back(op, stack);
   }
   const std::shared_ptr<const Shapes> shapes = infer_shapes(op, arguments);

@@ -133,6 +133,7 @@ Shapes trial(const Operator& op, c10::ArrayRef<c10::IValue> arguments, c10::Devi
   }
   const auto add = [&](const c10::IValue& result) {
     if (result.isNone() || !result.toTensor().defined()) return shapes.created.push_back({});
+    check_dense(result.toTensor());
     shapes.compilable &= is_compilable(result.toTensor().scalar_type());
     shapes.created.push_back(shape_of(result.toTensor()));
   };
@@ -214,8 +215,27 @@ void follow_convolution_layout(const Operator& op, c10::ArrayRef<c10::IValue> ar
   }
 }
 
+// Only the CPU kernel knows the shapes of what it keeps for the gradient. It needs offsets that
+// end at the number of indices, and no more than one row of the table.
+Shapes try_embedding_bag(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<c10::IValue> plausible = arguments.vec();
+  const at::Tensor &table = arguments[0].toTensor(), &offsets = arguments[2].toTensor();
+  if (table.dim() == 2 && table.size(0) > 0) {
+    plausible[0] = at::empty_strided({1, table.size(1)}, table.strides(), table.scalar_type());
+  }
+  if (offsets.dim() == 1 && offsets.numel() > 1) {
+    const at::Tensor starts = at::empty(offsets.sizes(), offsets.scalar_type()).fill_(0);
+    starts.select(0, -1).fill_(arguments[1].toTensor().numel());
+    plausible[2] = starts;
+  }
+  return try_on_cpu(op, plausible);
+}
+
 Shapes work_out(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   PlainDispatch plain;
+  if (op.name == "aten._embedding_bag" || op.name == "aten._embedding_bag_forward_only") {
+    return try_embedding_bag(op, arguments);
+  }
   if (elements_touched(op, arguments) <= kMostElementsTried) return try_on_cpu(op, arguments);
   Shapes shapes;
   try {
@@ -241,6 +261,13 @@ Memo& memo = *new Memo;
 
 bool is_compilable(c10::ScalarType dtype) {
   return dtype <= c10::kDouble || dtype == c10::kBool || dtype == c10::kBFloat16;
+}
+
+void check_dense(const at::Tensor& tensor) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+      "The \"tvm\" device holds only dense, strided tensors. Keep sparse, quantized and nested ",
+      "ones on the CPU.");
 }
 
 std::shared_ptr<const Shapes> infer_shapes(const Operator& op,

@@ -32,6 +32,9 @@ struct Shapes {
 
 bool is_compilable(c10::ScalarType dtype);
 
+// Refuses a tensor of a kind that the device cannot hold.
+void check_dense(const at::Tensor& tensor);
+
 // Throws what eager would. Must be called with none of our locks held.
 std::shared_ptr<const Shapes> infer_shapes(const Operator& op,
                                            c10::ArrayRef<c10::IValue> arguments);

@@ -47,7 +47,7 @@ def cdist_backward(grad: Value, a: Value, b: Value, p: float, distances: Value) 
 
 
 def _pair_numbers(count: int) -> Value:
-    """A square that holds the place of each pair in pdist's result; the diagonal is past its end."""
+    """A square with the place of each pair in pdist's result; the diagonal is past its end."""
     row, column = (index_value([count, count], lambda i, d=d: i[d]) for d in (0, 1))  # type: ignore[misc]
     low, high = row.apply("min", column), row.apply("max", column)
     places = (low * (2 * count - 3 - low)).apply("shr", 1) + high - 1

@@ -139,6 +139,8 @@ def _is_recorded(name: str, functional: OpOverload) -> bool:
     base = name.partition("::")[2].partition(".")[0]
     if base in _NOT_RECORDED:
         return False
+    if has_kernel(name, "PrivateUse1"):  # csrc/device builds it from other ops
+        return False
     if has_kernel(name, "CPU"):
         return True
     if functional not in RULES or functional in _TAKEN_APART:
