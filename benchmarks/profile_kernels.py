@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Show where a workload's steady step goes: tracing, and each kernel.
+"""Show where a workload's steady step goes, kernel by kernel.
 
-profile_kernels.py train_gpt2 [--top 30] [--file workloads.py]
+profile_kernels.py train_gpt2 infer_resnet [--top 30] [--file workloads.py]
 """
 
 import argparse
@@ -31,54 +31,53 @@ def describe(kernel, milliseconds):
         product = kernel.attr
         rate = 2e-6 * math.prod(n for _, n in product.loops) / milliseconds
         loops = " ".join(f"{'bmnk'[part]}{n}" for part, n in product.loops)
-        return f"contract {loops}: {rate:.0f} GFLOP/s; {body}; a at {product.a.attr[1]}"
+        strides = [x.attr[1].strides(len(product.loops)) for x in (product.a, product.b)]
+        return f"contract {loops}: {rate:.0f} GFLOP/s; {body}; strides {strides}"
     rate = 1e-6 * math.prod(n for _, n in kernel.loops) / milliseconds
     loops = " ".join(f"{'ofi'[part]}{n}" for part, n in kernel.loops)
     kinds = "+".join(sorted({s.kind for s in kernel.statements}))
     return f"{kinds} {loops}: {rate:.1f} G elements/s; {body}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name")
-    parser.add_argument("--file", type=Path, default=Path(__file__).with_name("workloads.py"))
-    parser.add_argument("--top", type=int, default=30)
-    parser.add_argument("--seconds", type=float, default=1.5)
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    workload = load(args.file)[args.name]()
-    batch, step = workload.make_batch(), make_step(workload, "tvm")
-
+def warm_up(step, batch):
+    """Returns each plan that it took, as the compiler drafted it and as the runtime holds it."""
     drafts, plans = [], []
     draft_plan, link = compiler.draft_plan, compiler._link
+
+    def keep(made, function):
+        return lambda *args: made.append(function(*args)) or made[-1]
+
+    _C.clear_plans()
     with (
         mock.patch.object(Store, "plans", lambda *_: ()),  # a plan from disk has no descriptions
-        mock.patch.object(
-            compiler, "draft_plan", lambda t: drafts.append(draft_plan(t)) or drafts[-1]
-        ),
-        mock.patch.object(compiler, "_link", lambda *a: plans.append(link(*a)) or plans[-1]),
+        mock.patch.object(compiler, "draft_plan", keep(drafts, draft_plan)),
+        mock.patch.object(compiler, "_link", keep(plans, link)),
     ):
-        start = time.perf_counter()
         for _ in range(WARM_STEPS):
             step(batch)
         lazy_tvm.synchronize()
-    print(
-        f"warm-up {time.perf_counter() - start:.1f} s, {lazy_tvm.metrics().kernels_built} kernels built"
-    )
+    return list(zip(drafts, plans, strict=True))
+
+
+def profile(name, workload, seconds, top):
+    batch, step = workload.make_batch(), make_step(workload, "tvm")
+    lazy_tvm.reset_metrics()
+    start = time.perf_counter()
+    plans = warm_up(step, batch)
+    built = lazy_tvm.metrics().kernels_built
+    print(f"{name}: warm-up {time.perf_counter() - start:.1f} s, {built} kernels built")
 
     _C.time_steps(True)
-    steps, start, busy = 0, time.perf_counter(), time.thread_time()
-    while time.perf_counter() - start < args.seconds:
+    steps, start = 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
         step(batch)
         steps += 1
     lazy_tvm.synchronize()
     each = (time.perf_counter() - start) / steps * 1e3
-    print(
-        f"{each:.2f} ms a step; main thread busy {(time.thread_time() - busy) / steps * 1e3:.2f} ms"
-    )
+    _C.time_steps(False)
 
     times, counts, kernels = collections.Counter(), collections.Counter(), {}
-    for draft, plan in zip(drafts, plans, strict=True):
+    for draft, plan in plans:
         kernels |= draft.kernels
         for entry, nanoseconds in zip(draft.plan["steps"], plan.step_nanoseconds(), strict=True):
             if entry["kind"] == "launch" and nanoseconds:
@@ -89,9 +88,21 @@ def main():
     for key, total in times.items():
         kinds[kernels[key].kind] += total
     shares = ", ".join(f"{kind} {total:.2f} ms" for kind, total in kinds.most_common())
-    print(f"{counts.total()} launches of {len(counts)} kernels: {shares}")
-    for key, total in times.most_common(args.top):
+    print(f"{each:.2f} ms a step; {counts.total()} launches of {len(counts)} kernels: {shares}")
+    for key, total in times.most_common(top):
         print(f"{total:8.3f} ms {counts[key]:4}x  {describe(kernels[key], total / counts[key])}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--file", type=Path, default=Path(__file__).with_name("workloads.py"))
+    parser.add_argument("--top", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=1.5)
+    args = parser.parse_args()
+    for name in args.names:
+        torch.manual_seed(0)
+        profile(name, load(args.file)[name](), args.seconds, args.top)
 
 
 if __name__ == "__main__":

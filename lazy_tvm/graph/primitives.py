@@ -42,6 +42,8 @@ from lazy_tvm.graph.value import (
 _MOST_UNROLLED = 4
 # Selecting among more parts than this costs more than writing each into place.
 _MOST_SELECTED = 4
+# Bounds on cutting up a contraction's depth. They are fixed, so results are alike on any machine.
+_MOST_PIECES, _SHORTEST_PIECE, _FEW_RESULTS = 16, 512, 1 << 16
 
 
 class Scatter(NamedTuple):
@@ -192,12 +194,27 @@ def _lone_axes(at: Sequence[Index]) -> tuple[int, ...]:
     return tuple(atom.id for atom in alone if isinstance(atom, Axis))
 
 
+def _depth_pieces(a: Value, depth: int, results: int) -> int | None:
+    """A long sum with few results is shared among threads as a batch of shorter ones."""
+    length, outermost = math.prod(a.shape[a.rank - depth :]), a.shape[a.rank - depth]
+    most = min(length // _SHORTEST_PIECE, _FEW_RESULTS // results, _MOST_PIECES)
+    return next((count for count in range(most, 1, -1) if outermost % count == 0), None)
+
+
+def _cut(x: Value, dim: int, pieces: int) -> Value:
+    return x.reshape([*x.shape[:dim], pieces, x.shape[dim] // pieces, *x.shape[dim + 1 :]])
+
+
 def contract(a: Value, b: Value, batch: int = 0, depth: int = 1) -> Value:
     """See `Contraction`. Widen half types first."""
     shape = (*a.shape[: a.rank - depth], b.shape[-1])
     rows, columns = math.prod(shape[batch:-1]), shape[-1]
     length = math.prod(a.shape[a.rank - depth :])
     if a.dtype.is_floating_point and rows > 1 and columns > 2 and length > 2 and 0 not in shape:
+        if pieces := _depth_pieces(a, depth, math.prod(shape)):
+            left = _cut(a, a.rank - depth, pieces).movedim(a.rank - depth, 0)
+            right = _cut(b, batch, pieces).movedim(batch, 0)
+            return reduce(contract(left, right, batch + 1, depth), "add", [0])
         return make("contract", shape, a.dtype, (a, b), Contraction(batch, depth))
     # A product with a vector reads each element once, so there is nothing to tile.
     full = (*a.shape, columns)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,9 @@ from lazy_tvm.graph.primitives import contract, pad, reduce, scatter, stored
 from lazy_tvm.graph.value import Shape, Value, constant
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.registry import aten, lowers
+
+# Positions a multiple of this many channels apart would share cache sets, so a gap is left.
+_CLASHING_CHANNELS, _SPARE_CHANNELS = 512, 16
 
 
 @dataclass(frozen=True)
@@ -57,19 +61,25 @@ def _filters(weight: Value, groups: int) -> Value:
     return split.permute([0, *range(3, split.rank), 2, 1])
 
 
-def _windows(x: Value, at: _Geometry) -> Value:
+def _windows(x: Value, at: _Geometry, reverse: bool = False) -> Value:
     """As [groups, batch, outputs..., taps..., channels of a group]."""
     widths = [(p, n - i - p) for p, n, i in zip(at.padding, at.padded, at.inputs, strict=True)]
-    last = x.movedim(1, -1)
+    last, channels = x.movedim(1, -1), x.shape[1]
     if all(before <= 0 and after <= 0 for before, after in widths):
         padded = pad(stored(last), [(0, 0), *widths, (0, 0)])
     else:
-        padded = stored(pad(last, [(0, 0), *widths, (0, 0)]))
+        spare = 0 if channels % _CLASHING_CHANNELS else _SPARE_CHANNELS
+        padded = stored(pad(last, [(0, 0), *widths, (0, spare)])).narrow(-1, 0, channels)
     grouped, rank = _by_group(padded.movedim(-1, 1), at.groups), at.rank
-    return grouped.reindex(
-        (*grouped.shape[:2], *at.outputs, *at.kernel, grouped.shape[-1]),
-        lambda i: [*i[:2], *at.position(i[2 : 2 + rank], i[2 + rank : -1]), i[-1]],
-    )
+
+    def position(i: list[Index]) -> list[Index]:
+        taps = i[2 + rank : -1]
+        if reverse:
+            taps = [n - 1 - k for n, k in zip(at.kernel, taps, strict=True)]
+        return [*i[:2], *at.position(i[2 : 2 + rank], taps), i[-1]]
+
+    shape = (*grouped.shape[:2], *at.outputs, *at.kernel, grouped.shape[-1])
+    return grouped.reindex(shape, position)
 
 
 def _forward(x: Value, weight: Value, at: _Geometry) -> Value:
@@ -85,15 +95,8 @@ def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
         back = _Geometry(
             at.outputs, at.inputs, at.kernel, at.stride, tuple(reach), at.dilation, at.groups
         )
-        flipped = filters.movedim(-1, -2).reindex(
-            (*filters.shape[:-2], filters.shape[-1], filters.shape[-2]),
-            lambda i: [
-                i[0],
-                *(n - 1 - k for n, k in zip(at.kernel, i[1:-2], strict=True)),
-                *i[-2:],
-            ],
-        )
-        return _from_groups(contract(_windows(grad, back), flipped, 1, rank + 1))
+        windows = _windows(grad, back, reverse=True)
+        return _from_groups(contract(windows, filters.movedim(-1, -2), 1, rank + 1))
     # With a stride most taps would meet only gaps, so each window's share is computed and added in.
     batch, channels = grad.shape[0], weight.shape[1]
     columns = filters.movedim(-1, 1)
@@ -114,6 +117,14 @@ def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
 
 def _weight_gradient(x: Value, grad: Value, at: _Geometry) -> Value:
     windows, rank = _windows(x, at), at.rank
+    if grad.numel <= grad.shape[1] ** 2 // at.groups:
+        # With so few positions, gathering the windows costs less than transposing the result.
+        columns = windows.movedim(-1, 2 + rank)
+        columns = columns.reshape(
+            [*windows.shape[: 2 + rank], math.prod(windows.shape[2 + rank :])]
+        )
+        filters = contract(_by_group(grad, at.groups).movedim(-1, 1), columns, 1, rank + 1)
+        return filters.reshape([grad.shape[1], windows.shape[-1], *at.kernel])
     by_tap = windows.permute([0, *range(2 + rank, windows.rank), *range(1, 2 + rank)])
     filters = contract(by_tap, _by_group(grad, at.groups), 1, rank + 1)
     ordered = filters.permute([0, rank + 2, rank + 1, *range(1, rank + 1)])

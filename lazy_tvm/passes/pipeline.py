@@ -1,6 +1,6 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from lazy_tvm.graph.value import Graph, Value
@@ -19,11 +19,11 @@ class Program(NamedTuple):
     memory: dict[Buffer, Buffer]
 
 
-def optimize(graph: Graph, prepare: Callable[[Sequence[Value]], None]) -> Program:
+def optimize(graph: Graph, prepare: Callable[[list[Value], set[Value]], None]) -> Program:
     """`prepare` is the target's chance to rewrite nodes for its own kernels."""
     homes = assign_homes(graph)
     roots = [*homes.outputs.values(), *graph.overwritten.values(), *graph.effects]
-    prepare(reachable(roots))
+    prepare(reachable(roots), set(graph.overwritten.values()))
     order = reachable(roots)
     stored = choose_stored(order, homes.outputs.values())
     stager = build_stages(order, stored, homes)

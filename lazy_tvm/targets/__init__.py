@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -28,8 +28,11 @@ class Target(Protocol):
     def fingerprint(self) -> str:
         """Differs wherever built code could not be shared."""
 
-    def prepare(self, order: Sequence[Value]) -> None:
-        """Rewrite the inputs of nodes to suit this target's kernels."""
+    def prepare(self, order: Sequence[Value], changing: Collection[Value]) -> None:
+        """Rewrite the inputs of nodes to suit this target's kernels.
+
+        `changing` holds the inputs that the graph overwrites; the others may well be constants.
+        """
 
     def build(self, kernel: Kernel) -> Binary:
         """May be called from several threads at once."""

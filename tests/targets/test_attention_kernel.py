@@ -11,10 +11,10 @@ from torch import Tensor
 from lazy_tvm.graph.attention import Attention
 from lazy_tvm.targets.cpu import tir
 from lazy_tvm.targets.cpu.attention import Strided, emit_attention
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 
 aten = torch.ops.aten
-AVX2, AVX512, NEON = VectorUnit(32, 16), VectorUnit(64, 32), VectorUnit(16, 32)
+AVX2, AVX512, NEON = Machine(32, 16), Machine(64, 32), Machine(16, 32)
 SCALE = 0.3
 POSITION_MAJOR, FEATURE_MAJOR = (0, 2, 1, 3), (0, 1, 3, 2)
 
@@ -28,7 +28,7 @@ def padded(shape: Sequence[int], order: Sequence[int]) -> Tensor:
 
 
 def compile_kernel(
-    problem: Attention, tensors: Sequence[Tensor], unit: VectorUnit
+    problem: Attention, tensors: Sequence[Tensor], machine: Machine
 ) -> tuple[Callable[[int, int], None], int]:
     fn = tir.Function()
     operands = [
@@ -36,7 +36,7 @@ def compile_kernel(
         for i, t in enumerate(tensors)
     ]
     scale = fn.number(len(tensors), "float64").cast("float32")
-    tasks = emit_attention(fn, unit, problem, operands, scale)
+    tasks = emit_attention(fn, machine, problem, operands, scale)
     kernel = tvm_ffi_orcjit.default_session().load_module(tir.build("k", fn)).get_function("k")
     pointers = [ctypes.c_void_p(t.untyped_storage().data_ptr()) for t in tensors]
     return lambda begin, end: kernel(begin, end, *pointers, SCALE), tasks
@@ -46,11 +46,11 @@ def check_kernel(
     problem: Attention,
     inputs: Sequence[Tensor],
     expected: Sequence[Tensor],
-    unit: VectorUnit,
+    machine: Machine,
     order: Sequence[int],
 ) -> None:
     outputs = [padded(t.shape, order) for t in expected]
-    run, tasks = compile_kernel(problem, [*inputs, *outputs], unit)
+    run, tasks = compile_kernel(problem, [*inputs, *outputs], machine)
     run(0, tasks)
     for actual, wanted in zip(outputs, expected, strict=True):
         torch.testing.assert_close(actual, wanted, rtol=1e-4, atol=5e-5, equal_nan=True)
@@ -69,7 +69,7 @@ def check(
     *,
     causal: bool = False,
     mask: Tensor | None = None,
-    unit: VectorUnit = AVX2,
+    machine: Machine = AVX2,
     order: Sequence[int] = POSITION_MAJOR,
     backward: bool = True,
     edit: Callable[[Tensor, Tensor, Tensor], None] | None = None,
@@ -85,13 +85,13 @@ def check(
 
     problem = Attention(*sizes, causal=causal, masked=mask is not None, backward=False)
     saved = aten._scaled_dot_product_flash_attention_for_cpu(*dense, 0.0, causal, **options)
-    check_kernel(problem, [q, k, v, *masks], saved, unit, order)
+    check_kernel(problem, [q, k, v, *masks], saved, machine, order)
     if backward:
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad.contiguous(), *dense, *saved, 0.0, causal, **options
         )
         problem = dataclasses.replace(problem, backward=True)
-        check_kernel(problem, [grad, q, k, v, *saved, *masks], grads, unit, order)
+        check_kernel(problem, [grad, q, k, v, *saved, *masks], grads, machine, order)
 
 
 def ragged_mask(queries: int, keys: int, hidden: float = -math.inf) -> Tensor:
@@ -143,10 +143,10 @@ def test_strided_features() -> None:
     check((1, 2, 2, 21, 35, 10), mask=ragged_mask(35, 21).T, order=FEATURE_MAJOR)
 
 
-@pytest.mark.parametrize("unit", [AVX512, NEON])
-def test_other_vector_units(unit: VectorUnit) -> None:
-    check((1, 2, 1, 75, 141, 20), mask=ragged_mask(75, 141), causal=True, unit=unit)
-    check((1, 2, 1, 1, 45, 23), unit=unit, backward=False)
+@pytest.mark.parametrize("machine", [AVX512, NEON])
+def test_other_hosts(machine: Machine) -> None:
+    check((1, 2, 1, 75, 141, 20), mask=ragged_mask(75, 141), causal=True, machine=machine)
+    check((1, 2, 1, 1, 45, 23), machine=machine, backward=False)
 
 
 @pytest.mark.parametrize("queries", [2, 20])

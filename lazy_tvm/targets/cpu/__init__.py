@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from lazy_tvm.graph.value import Value
 from lazy_tvm.passes.kernel import Kernel
 from lazy_tvm.targets import Binary
 from lazy_tvm.targets.cpu import machine
-from lazy_tvm.targets.cpu.packing import prepare_contractions
+from lazy_tvm.targets.cpu.gemm.layout import prepare_contractions
 
 _SYMBOL = "kernel"
 
@@ -36,14 +36,14 @@ class CpuTarget:
     def fingerprint(self) -> str:
         return machine.identity()
 
-    def prepare(self, order: Sequence[Value]) -> None:
-        prepare_contractions(order, machine.vector_unit())
+    def prepare(self, order: Sequence[Value], changing: Collection[Value]) -> None:
+        prepare_contractions(order, changing, machine.host())
 
     def build(self, kernel: Kernel) -> Binary:
         _session()
         from lazy_tvm.targets.cpu import codegen
 
-        return codegen.build(_SYMBOL, kernel, machine.vector_unit())
+        return codegen.build(_SYMBOL, kernel, machine.host())
 
     def load(self, code: bytes) -> _Loaded:
         return _Loaded(code)

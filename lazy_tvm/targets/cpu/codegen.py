@@ -9,20 +9,20 @@ from lazy_tvm.targets import Binary
 from lazy_tvm.targets.cpu import tir
 from lazy_tvm.targets.cpu.attention import Strided, emit_attention
 from lazy_tvm.targets.cpu.frame import Arguments
-from lazy_tvm.targets.cpu.gemm import emit_contraction
+from lazy_tvm.targets.cpu.gemm.kernel import emit_contraction
 from lazy_tvm.targets.cpu.loops import emit_loops
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.sorting import emit_sort
 
 # Nanoseconds for each element. They only decide whether threads are worth waking.
 _ARITHMETIC, _ACCESS, _MULTIPLY_ADD, _COMPARISON = 0.02, 0.1, 0.025, 4
 
 
-def _emit_attention(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
+def _emit_attention(arguments: Arguments, kernel: Kernel, machine: Machine) -> int:
     problem, places, scale = kernel.attr
     operands = [Strided(arguments.pointers[at], offset, strides) for at, offset, strides in places]
     return emit_attention(
-        arguments.fn, unit, problem, operands, arguments.fn.constant(scale, "float32")
+        arguments.fn, machine, problem, operands, arguments.fn.constant(scale, "float32")
     )
 
 
@@ -50,7 +50,7 @@ def _cost(kernel: Kernel) -> float:
     return cost
 
 
-def build(symbol: str, kernel: Kernel, unit: VectorUnit) -> Binary:
+def build(symbol: str, kernel: Kernel, machine: Machine) -> Binary:
     fn = tir.Function()
-    tasks = _SCHEDULES[kernel.kind](Arguments(fn, kernel), kernel, unit)
+    tasks = _SCHEDULES[kernel.kind](Arguments(fn, kernel), kernel, machine)
     return Binary(tir.build(symbol, fn), tasks, min(int(_cost(kernel)), 1 << 60))

@@ -20,7 +20,7 @@ from lazy_tvm.passes.kernel import Kernel, Statement
 from lazy_tvm.passes.stage import FOLDED
 from lazy_tvm.targets.cpu import scalar_ops
 from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.regions import Region
 from lazy_tvm.targets.cpu.scalar_ops import memory_type, register_type
 from lazy_tvm.targets.cpu.tir import Memory, Register, Variable
@@ -37,17 +37,17 @@ Positions = Mapping[int, Register]
 Body = Callable[[Region, Positions, int, Register | None], None]
 
 
-def choose_lanes(statements: Sequence[Statement], vector: int | None, unit: VectorUnit) -> int:
+def choose_lanes(statements: Sequence[Statement], vector: int | None, machine: Machine) -> int:
     nodes = walk(s.expression for s in statements if s.expression)
     places = [node.attr[1] for node in nodes if node.op == "load"]
     places += [s.store[1] for s in statements if s.store]
-    plain = all(_stride_along(index, vector) in (0, 1) for index in places)
+    plain = all(stride_along(index, vector) in (0, 1) for index in places)
     wide = any(s.dtype.itemsize == 8 for s in statements)
     paired = plain and not wide and len(nodes) <= _MOST_NODES_PAIRED
-    return unit.bytes // 4 * (2 if paired else 1)
+    return machine.vector_bytes // 4 * (2 if paired else 1)
 
 
-def _stride_along(index: Index, id: int | None) -> int | None:
+def stride_along(index: Index, id: int | None) -> int | None:
     stride = 0
     for atom, scale in index.terms.items():
         if isinstance(atom, Axis):
@@ -58,7 +58,7 @@ def _stride_along(index: Index, id: int | None) -> int | None:
 
 
 class _Loops:
-    def __init__(self, arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> None:
+    def __init__(self, arguments: Arguments, kernel: Kernel, machine: Machine) -> None:
         self.arguments, self.fn, self.statements = arguments, arguments.fn, kernel.statements
         self.extents = [extent for _, extent in kernel.loops]
         self.folded = [id for id, (part, _) in enumerate(kernel.loops) if part == FOLDED]
@@ -67,7 +67,7 @@ class _Loops:
         self.columns = last if last >= 0 and last not in self.folded else None
         self.outer = [id for id in range(last + 1) if id not in self.folded and id != self.columns]
         self.lanes = min(
-            choose_lanes(self.statements, last, unit), max(self.extents[-1:], default=1)
+            choose_lanes(self.statements, last, machine), max(self.extents[-1:], default=1)
         )
         if self.columns is None and self.statements[0].kind in ("scan", "scatter"):
             self.lanes = 1
@@ -311,7 +311,7 @@ class _Fold:
         )
 
 
-def emit_loops(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
-    loops = _Loops(arguments, kernel, unit)
+def emit_loops(arguments: Arguments, kernel: Kernel, machine: Machine) -> int:
+    loops = _Loops(arguments, kernel, machine)
     loops.emit()
     return loops.tasks

@@ -1,15 +1,21 @@
 """What kernels need to know about the host processor, found without importing TVM."""
 
 import functools
+import os
 import platform
 from dataclasses import dataclass
 from pathlib import Path
 
+# Cutting work finer than for this many cores costs more than it gains.
+_MOST_CORES = 32
+
 
 @dataclass(frozen=True)
-class VectorUnit:
-    bytes: int
+class Machine:
+    vector_bytes: int
     registers: int
+    cache_bytes: int = 512 << 10  # of one core's second level
+    cores: int = 2
 
 
 @functools.cache
@@ -28,16 +34,28 @@ def features() -> list[str]:
 
 
 def identity() -> str:
-    """Differs between any two processors that might not run each other's code."""
+    """Differs between any two processors that might not run, or not want, each other's code."""
     fields = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
     names = [_description().get(field, "") for field in fields]
-    return " ".join([platform.machine(), *names, *features()])
+    return " ".join([platform.machine(), *names, *features(), str(host())])
+
+
+def _cache_bytes() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        kilobytes = int(size.removesuffix("K"))
+    except (OSError, ValueError):
+        return Machine.cache_bytes
+    # Blocks live on a thread's stack, which bounds them whatever the cache could hold.
+    return min(max(kilobytes, 256), 1024) << 10
 
 
 @functools.cache
-def vector_unit() -> VectorUnit:
+def host() -> Machine:
     if "avx512f" in features():
-        return VectorUnit(bytes=64, registers=32)
-    if "avx2" in features():
-        return VectorUnit(bytes=32, registers=16)
-    return VectorUnit(bytes=16, registers=32 if platform.machine() in ("aarch64", "arm64") else 16)
+        vectors = 64, 32
+    elif "avx2" in features():
+        vectors = 32, 16
+    else:
+        vectors = 16, 32 if platform.machine() in ("aarch64", "arm64") else 16
+    return Machine(*vectors, _cache_bytes(), min(len(os.sched_getaffinity(0)), _MOST_CORES))

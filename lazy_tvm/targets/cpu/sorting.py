@@ -4,13 +4,13 @@ import math
 
 from lazy_tvm.passes.kernel import Kernel
 from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.tir import Register, Variable
 
 Entry = tuple[Register, Register]  # a key, and the position that breaks ties
 
 
-def emit_sort(arguments: Arguments, kernel: Kernel, unit: VectorUnit) -> int:
+def emit_sort(arguments: Arguments, kernel: Kernel, machine: Machine) -> int:
     fn, (statement,) = arguments.fn, kernel.statements
     assert statement.expression is not None
     extents, count = [extent for _, extent in kernel.loops], statement.attr

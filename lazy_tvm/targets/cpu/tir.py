@@ -174,8 +174,13 @@ Operand = Register | int | float
 class Memory:
     """An array in a kernel: behind a pointer argument, or on the stack."""
 
-    def __init__(self, fn: Function, buffer: Any, dtype: str) -> None:
-        self.fn, self.buffer, self.dtype = fn, buffer, dtype
+    def __init__(self, fn: Function, buffer: Any, dtype: str, base: Register | None = None) -> None:
+        self.fn, self.buffer, self.dtype, self._base = fn, buffer, dtype, base
+
+    def address(self, index: Register) -> Register:
+        """Of an element behind a pointer argument, as an int64."""
+        assert self._base is not None
+        return self._base + index * tvm.DataType(self.dtype).itemsize
 
     def _index(self, index: Register | int, lanes: int, stride: int) -> tuple[Any, int]:
         at = self.fn.operand(index, "int64")
@@ -254,17 +259,17 @@ class Function:
     def _word(self, position: int) -> Register:
         return self._arguments.load(position * _WORDS_PER_ARGUMENT + 1)
 
-    def _declare(self, pointer: Any, dtype: str) -> Memory:
+    def _declare(self, pointer: Any, dtype: str, base: Register | None = None) -> Memory:
         buffer = tirx.decl_buffer((tirx.IntImm("int64", 1 << 60),), dtype, "b", data_alignment=1)
         self.emit(tirx.DeclBuffer(buffer, data=pointer))
-        return Memory(self, buffer, dtype)
+        return Memory(self, buffer, dtype, base)
 
     def pointer(self, position: int, dtype: str) -> Memory:
         kind = PointerType(_type(dtype))
         address = tirx.Var("p", kind)
         word = self._word(position + 2).cast("uint64")
         self.emit(tirx.Bind(address, Call("tirx.reinterpret", [word.expr], ret_ty=kind)))
-        return self._declare(address, dtype)
+        return self._declare(address, dtype, word.cast("int64"))
 
     def number(self, position: int, dtype: str) -> Register:
         """An int64 or float64 argument."""
@@ -330,6 +335,14 @@ class Function:
     def fma(self, a: Operand, b: Operand, c: Operand) -> Register:
         """a * b + c, rounded once where the processor can."""
         return self.intrinsic("fmuladd", a, b, c)
+
+    def prefetch(self, address: Register) -> None:
+        """Start bringing a line into the second-level cache. No address can fault."""
+        kind = PointerType(_type("uint8"))
+        pointer = Call("tirx.reinterpret", [address.cast("uint64").expr], ret_ty=kind)
+        read, locality, data = (tirx.IntImm("int32", flag) for flag in (0, 2, 1))
+        arguments = [_intrinsic_id("llvm.prefetch"), pointer, read, locality, data]
+        self.emit(tirx.Evaluate(Call("tirx.call_llvm_intrin", arguments, ret_ty=_type("void"))))
 
     def libm(self, name: str, *operands: Register) -> Register:
         """A C math function, by its name for doubles, called once for each lane."""

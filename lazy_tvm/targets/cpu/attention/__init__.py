@@ -10,7 +10,7 @@ from lazy_tvm.targets.cpu.attention.backward import Backward
 from lazy_tvm.targets.cpu.attention.decode import Decode
 from lazy_tvm.targets.cpu.attention.forward import Forward
 from lazy_tvm.targets.cpu.attention.tiles import Strided, Tiles
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.tir import Function, Register
 
 __all__ = ["MAX_HEAD_SIZE", "Strided", "emit_attention"]
@@ -19,7 +19,7 @@ MAX_HEAD_SIZE = 256  # keeps a task's scratch well under 1 MiB
 
 
 def emit_attention(
-    fn: Function, unit: VectorUnit, problem: Attention, operands: Sequence[Strided], scale: Register
+    fn: Function, machine: Machine, problem: Attention, operands: Sequence[Strided], scale: Register
 ) -> int:
     """Write the body of a kernel into `fn`, and return its number of tasks.
 
@@ -30,7 +30,7 @@ def emit_attention(
     """
     if problem.head_size > MAX_HEAD_SIZE:
         raise ValueError(f"attention: head size {problem.head_size} is above {MAX_HEAD_SIZE}")
-    tiles = Tiles(fn, unit)
+    tiles = Tiles(fn, machine)
     kernel: Backward | Decode | Forward
     if problem.backward:
         kernel = Backward(tiles, problem, operands, scale)

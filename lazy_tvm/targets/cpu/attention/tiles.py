@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from lazy_tvm.targets.cpu.machine import VectorUnit
+from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.tir import Function, Memory, Operand, Register, Variable
 
 Index = Register | int
@@ -86,14 +86,14 @@ class Strided(NamedTuple):
 class Tiles:
     """Emits loops over register tiles of `rows` by `width` floats. See Note [Panels]."""
 
-    def __init__(self, fn: Function, unit: VectorUnit) -> None:
+    def __init__(self, fn: Function, machine: Machine) -> None:
         self.fn = fn
-        self.lanes = unit.bytes // 4
-        vectors = 4 if self.lanes == 4 and unit.registers >= 32 else 2
+        self.lanes = machine.vector_bytes // 4
+        vectors = 4 if self.lanes == 4 and machine.registers >= 32 else 2
         self.width = vectors * self.lanes
         self.columns = range(0, self.width, self.lanes)  # where each vector of a tile row starts
         # Beside the sums, a tile holds one row of the right operand and two broadcasts.
-        self.rows = min((unit.registers - vectors - 2) // vectors, _MAX_TILE_ROWS)
+        self.rows = min((machine.registers - vectors - 2) // vectors, _MAX_TILE_ROWS)
 
     def splat(self, value: float) -> Register:
         return self.fn.constant(value, "float32", self.lanes)

@@ -1,0 +1,112 @@
+"""Decides how each contraction gets its right operand's panels, while the graph can still change.
+
+Most are copied by the task that uses them, into its own cache. A separate pass makes them where
+that can be done once for many uses, or where the operand has no direction in which it lies well.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from lazy_tvm.graph.index import Axis, Index
+from lazy_tvm.graph.layout import memory_order
+from lazy_tvm.graph.primitives import copy_of, stored
+from lazy_tvm.graph.value import Value
+from lazy_tvm.targets.cpu.gemm.blocking import panel_width
+from lazy_tvm.targets.cpu.machine import Machine
+
+# Rows this short are nearly a panel already.
+_LONGEST_UNPACKED_ROW = 256
+# With fewer rows than this, copying the panels is a large share of the work.
+_FEW_ROWS = 64
+_SHORTEST_TRANSPOSED_RUN = 4
+
+
+def contiguous_run(extents: Sequence[int], strides: Sequence[int], step: int = 1) -> int:
+    """How many iterations of nested loops, from the start, are `step` apart in memory."""
+    run = 1
+    for extent, stride in zip(reversed(extents), reversed(strides), strict=True):
+        if extent > 1 and stride != run * step:
+            break
+        run *= extent
+    return run
+
+
+def transposed_at_once(extents: Sequence[int], strides: Sequence[int], lanes: int) -> int:
+    run = contiguous_run(extents, strides)
+    if run == math.prod(extents):
+        return min(run, lanes)
+    return max(count for count in range(1, lanes + 1) if run % count == 0)
+
+
+def _plain_strides(index: Index, ids: range) -> list[int] | None:
+    """The strides of some axes, if nothing but a stride depends on them."""
+    _, *nested = index.forms()
+    leaves = (leaf for form in nested for leaf in form.leaves())
+    if any(isinstance(leaf, Axis) and leaf.id in ids for leaf in leaves):
+        return None
+    scales = {atom.id: scale for atom, scale in index.terms.items() if isinstance(atom, Axis)}
+    return [scales.get(id, 0) for id in ids]
+
+
+def _in_panels(b: Value, batch: int, width: int) -> Value:
+    *leading, columns = b.shape
+    shape = (*leading[:batch], math.ceil(columns / width), *leading[batch:], width)
+    panels = b.reindex(
+        shape,
+        lambda i: [
+            *i[:batch],
+            *i[batch + 1 : -1],
+            (i[batch] * width + i[-1]).clamp(0, columns - 1),
+        ],
+    )
+    return copy_of(panels, packed=True).reindex(
+        b.shape, lambda i: [*i[:batch], i[-1] // width, *i[batch:-1], i[-1] % width]
+    )
+
+
+def _is_constant(b: Value, changing: Collection[Value]) -> bool:
+    while b.op == "view" or (b.op == "pointwise" and len(b.inputs) == 1):
+        b = b.inputs[0]
+    return b.op == "input" and b not in changing
+
+
+def _prepare(value: Value, reused: bool, machine: Machine) -> None:
+    (a, b), (batch, depth) = value.inputs, value.attr
+    itemsize, first = value.dtype.itemsize, a.rank - depth
+    width = panel_width(b.shape[-1], itemsize, machine)
+    if _plain_strides(a.address()[1], range(first, a.rank)) is None:
+        a = stored(a)
+    strides = _plain_strides(b.address()[1], range(batch, b.rank))
+    extents, few_rows = b.shape[batch:-1], math.prod(a.shape[batch:first]) < _FEW_ROWS
+
+    if strides and strides[-1] == 1:
+        step = strides[-2]
+        regular = contiguous_run(extents, strides[:-1], step) == math.prod(extents)
+        if regular and b.shape[-1] % width == 0 and 0 < step * itemsize <= _LONGEST_UNPACKED_ROW:
+            value.inputs, value.attr = (a, b), (batch, depth, width, False)
+            return
+        if not (reused and few_rows):
+            value.inputs, value.attr = (a, b), (batch, depth, width, True)
+            return
+    elif strides and not reused:
+        order = memory_order(strides[:-1])
+        lanes = machine.vector_bytes // itemsize
+        run = transposed_at_once([extents[d] for d in order], [strides[d] for d in order], lanes)
+        if run >= min(lanes, _SHORTEST_TRANSPOSED_RUN):
+            a = a.permute([*range(first), *(first + dim for dim in order)])
+            b = b.permute([*range(batch), *(batch + dim for dim in order), b.rank - 1])
+            value.inputs, value.attr = (a, b), (batch, depth, width, True)
+            return
+    value.inputs, value.attr = (a, _in_panels(b, batch, width)), (batch, depth, width, False)
+
+
+def prepare_contractions(
+    order: Sequence[Value], changing: Collection[Value], machine: Machine
+) -> None:
+    """Adds to each one's attr the width of its panels, and whether its tasks copy them."""
+    contractions = [value for value in order if value.op == "contract"]
+    uses = Counter(value.inputs[1] for value in contractions)
+    for value in contractions:
+        b = value.inputs[1]
+        _prepare(value, uses[b] > 2 or _is_constant(b, changing), machine)

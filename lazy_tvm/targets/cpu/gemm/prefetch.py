@@ -1,0 +1,61 @@
+"""Fetches what a product will need next while it multiplies.
+
+The processor's own prefetchers follow only loads that have begun, so without this the arithmetic
+and the memory would take turns. Before each row of tiles, the addresses are listed in a table, and
+the multiplying loop then spends a few of them at each turn.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from lazy_tvm.targets.cpu.tir import Function, Memory, Register
+
+LINE = 64
+_ENTRIES_AT_ONCE = 8
+# More would use up the buffers that the loop's own loads need.
+_MOST_IN_A_TURN = 2
+# An array this small is in the cache already, or soon will be.
+LEAST_PREFETCHED_BYTES = 192 << 10
+
+
+class Stream(NamedTuple):
+    """`count` runs of `bytes`. Given a run's number, `start` gives its first element."""
+
+    memory: Memory
+    count: int
+    bytes: int
+    start: Callable[[Register], Register]
+
+    @property
+    def lines(self) -> int:
+        return math.ceil(self.bytes / LINE)
+
+
+class Prefetcher:
+    def __init__(self, fn: Function, turns: int) -> None:
+        self._fn, self._turns, self._each_turn = fn, turns, 0
+        self._size = turns * _MOST_IN_A_TURN
+        self._table = fn.local("int64", self._size + _ENTRIES_AT_ONCE)
+
+    def plan(self, streams: Sequence[Stream]) -> None:
+        """List the streams' lines, as far as the loop has turns for them."""
+        fn, used = self._fn, 0
+        for stream in streams:
+            count = min(stream.count, (self._size - used) // stream.lines)
+            if not count:
+                continue
+            with fn.rolled_loop(0, count) as run:
+                address, first = stream.memory.address(stream.start(run)), run * stream.lines + used
+                with fn.rolled_loop(0, stream.lines, _ENTRIES_AT_ONCE) as line:
+                    lines = fn.ramp(address + line * LINE, _ENTRIES_AT_ONCE, LINE)
+                    self._table.store(first + line, lines)
+            used += count * stream.lines
+        self._each_turn, self._used = math.ceil(used / self._turns), used
+
+    def fetch(self, turn: Register) -> None:
+        for k in range(self._each_turn):
+            entry = (turn * self._each_turn + k).min(self._used - 1)
+            self._fn.prefetch(self._table.load(entry))

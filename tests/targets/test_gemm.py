@@ -1,0 +1,93 @@
+"""Products and convolutions along each route that their operands can take, on each kind of CPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager import assert_matches_eager
+
+import lazy_tvm
+from lazy_tvm._extension import _C
+from lazy_tvm.targets.cpu import machine
+
+AVX2, NEON = machine.Machine(32, 16, 256 << 10, 8), machine.Machine(16, 32)
+
+
+@pytest.fixture
+def pretend(monkeypatch, cold_cache):
+    """Schedule for another processor. LLVM still generates code for this one."""
+    yield lambda other: monkeypatch.setattr(machine, "host", lambda: other)
+    _C.clear_plans()
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their products and sums are exact, so the order of a sum cannot hide a wrong element."""
+    return torch.randint(-4, 5, shape).to(dtype)
+
+
+def check_product(rows, columns, depth, dtype=torch.float32):
+    a, b = whole_numbers(rows, depth, dtype=dtype), whole_numbers(depth, columns, dtype=dtype)
+    bias = whole_numbers(columns, dtype=dtype)
+    x, y, xt, yt = (t.contiguous().to("tvm") for t in (a, b, a.T, b.T))
+    results = [(x @ y + bias.to("tvm")).relu(), xt.T @ yt.T, x @ (yt + 1).T]
+    lazy_tvm.mark_step()
+    for got, wanted in zip(results, [(a @ b + bias).relu(), a @ b, a @ (b + 1)], strict=True):
+        assert torch.equal(got.cpu(), wanted)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(2, 3, 3), (7, 10, 18), (97, 333, 401), (517, 130, 1031), (48, 48, 4096)], ids=str
+)
+def test_products_of_awkward_sizes(sizes):
+    check_product(*sizes)
+
+
+def test_a_product_of_doubles():
+    check_product(131, 77, 403, torch.float64)
+
+
+@pytest.mark.parametrize("other", [AVX2, NEON], ids=["avx2", "neon"])
+def test_the_schedules_of_other_processors(pretend, other):
+    pretend(other)
+    check_product(301, 139, 523)
+
+
+def test_a_packed_weight_is_redone_when_it_is_written():
+    weight, x = whole_numbers(70, 90), whole_numbers(5, 90)
+    on_device = weight.to("tvm")
+    for step in range(6):
+        if step == 4:
+            weight[3] += 1
+            on_device[3] += 1
+            lazy_tvm.mark_step()
+        assert torch.equal(F.linear(x.to("tvm"), on_device).cpu(), F.linear(x, weight))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        ((3, 20, 9, 11), (37, 20, 3, 3), {"padding": 1}),
+        ((2, 512, 2, 2), (70, 512, 3, 3), {"padding": 1}),
+        ((2, 12, 13, 9), (18, 6, 5, 5), {"padding": 3, "groups": 2}),
+        ((4, 3, 33, 35), (10, 3, 7, 7), {"padding": 3, "stride": 2}),
+        ((2, 21, 10, 9), (21, 1, 3, 3), {"padding": 1, "groups": 21}),
+        ((2, 21, 11, 12), (42, 1, 3, 2), {"padding": 1, "groups": 21, "stride": (2, 3)}),
+        ((2, 9, 8, 8), (17, 9, 1, 1), {"stride": 2}),
+    ],
+    ids=str,
+)
+def test_convolutions_and_their_gradients(x, weight, options):
+    def run(device):
+        leaves = [t.detach().to(device).requires_grad_() for t in inputs]
+        out = F.conv2d(leaves[0], leaves[1] + 1, **options)
+        out.backward(out.detach() % 3)
+        return [t.cpu() for t in (out, *(leaf.grad for leaf in leaves))]
+
+    inputs = whole_numbers(*x), whole_numbers(*weight)
+    for got, wanted in zip(run("tvm"), run("cpu"), strict=True):
+        assert torch.equal(got, wanted)
+
+
+def test_a_batch_of_transposed_products():
+    assert_matches_eager(
+        lambda q, k: q @ k.mT, torch.randn(3, 2, 37, 20), torch.randn(3, 2, 45, 20), backward=True
+    )
