@@ -141,9 +141,11 @@ class Index(_Keyed):
             return whole + rest.low // divisor
         if found := rest._factor(divisor):
             return whole + found[1] // (divisor // found[0])
+        for part, scale in rest.terms.items():
+            if isinstance(part, Quotient) and scale == 1:
+                others = Index(rest.constant, rest.terms | {part: 0})
+                return whole + (part.inner + others * part.divisor) // (part.divisor * divisor)
         atom = rest.only_atom()
-        if isinstance(atom, Quotient):
-            return whole + (atom.inner + rest.constant * atom.divisor) // (atom.divisor * divisor)
         if isinstance(atom, Remainder) and not rest.constant and atom.divisor % divisor == 0:
             return whole + atom.inner // divisor % (atom.divisor // divisor)
         return whole + _lone(Quotient(rest, divisor))
