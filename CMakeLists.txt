@@ -47,7 +47,7 @@ target_compile_options(_C PRIVATE -Wall)
 target_link_libraries(_C PRIVATE wheel::tvm_ffi wheel::torch wheel::pybind11 ${CMAKE_DL_LIBS})
 
 if(LAZY_TVM_ASAN)
-  target_compile_options(_C PRIVATE -fsanitize=address -fno-omit-frame-pointer -g1)
+  target_compile_options(_C PRIVATE -fsanitize=address -fno-omit-frame-pointer -g1 -O1)
   target_link_options(_C PRIVATE -fsanitize=address)
 endif()
 

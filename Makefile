@@ -3,7 +3,7 @@ TORCH_VERSION ?= 2.13.0
 VENV ?= .venv
 JOBS ?= 2
 ASAN ?= OFF
-# Passed on to pytest, the demo, the benchmark or the OpInfo sweep.
+# Passed on to pytest, the demo, the fuzzer, the benchmark or the OpInfo sweep.
 ARGS ?=
 
 BIN := $(VENV)/bin
@@ -18,13 +18,13 @@ BUILD := build/asan
 # Python is not instrumented, so the sanitizer must be loaded first, and with libstdc++ beside it
 # or the first C++ exception aborts.
 PRELOAD := $(foreach library,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(library)))
-RUN := LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0 $(RUN)
+RUN := LD_PRELOAD="$(PRELOAD)" ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 $(RUN)
 endif
 
 # Scripts run this checkout's package, even when the environment is shared with another.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup build demo test bench conformance lint format clean
+.PHONY: help setup build demo test fuzz asan bench conformance lint format clean
 .NOTPARALLEL:
 
 help:
@@ -53,6 +53,15 @@ demo: setup build ## Train a small model on the device, beside eager
 
 test: setup build ## Run the tests
 	$(RUN) -m pytest $(ARGS)
+
+fuzz: setup build ## Compare a thousand random programs with eager (ARGS='--first 5000 --count 50')
+	$(RUN) tests/graph/programs.py $(ARGS)
+
+# Both builds install to the same place, so the plain one is put back afterwards.
+asan: setup ## Run the runtime's tests under AddressSanitizer
+	@$(MAKE) --no-print-directory test ASAN=ON \
+	  ARGS="tests/runtime tests/cache --capture=sys -m 'not measures_memory' $(ARGS)"; \
+	  status=$$?; $(MAKE) --no-print-directory build ASAN=OFF; exit $$status
 
 bench: setup build ## Time the workloads beside eager and Inductor
 	$(RUN) benchmarks/compare.py $(ARGS)

@@ -104,7 +104,8 @@ py::bytes as_bytes(const std::vector<int64_t>& words) {
 }
 
 void set_compiler(py::function function) {
-  queue().set_compiler([compile = function.release()](const Tape& tape) {
+  queue().set_compiler([compile = function.release()](const Queue::Miss& miss) {
+    const Tape& tape = miss.tape;
     py::gil_scoped_acquire gil;
     PlainDispatch plain;
     graveyard.sweep();
@@ -117,9 +118,16 @@ void set_compiler(py::function function) {
     for (const c10::IValue& object : tape.objects) {
       strings.append(object.isString() ? object.toStringRef() : "");
     }
-    const py::object plan =
-        compile(as_bytes(tape.structure), as_bytes(tape.numbers), ops, strings, tape.slots.size());
+    const py::object plan = compile(as_bytes(tape.structure), as_bytes(tape.numbers), ops, strings,
+                                    miss.slots, miss.unused_like_it, miss.unused_in_a_row);
     return plan.is_none() ? nullptr : plan.cast<std::shared_ptr<Plan>>();
+  });
+}
+
+void on_failure(py::function function) {
+  queue().on_failure([handle = function.release()] {
+    py::gil_scoped_acquire gil;
+    handle();
   });
 }
 
@@ -171,6 +179,10 @@ PYBIND11_MODULE(_C, m) {
   m.def("configure", &configure);
   m.def("record_ops", &record_ops);
   m.def("set_compiler", &set_compiler);
+  m.def("on_failure", &on_failure);
+  m.def("is_lost", [](const at::Tensor& tensor) -> bool {
+    return on_device(tensor) && tensor.storage().nbytes() > 0 && place_of(tensor).slot->lost;
+  });
 
   m.def("flush", [](const std::string& reason) { queue().flush(reason); });
   m.def("synchronize", [](const std::string& reason) { queue().synchronize(reason); });

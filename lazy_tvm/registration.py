@@ -4,7 +4,10 @@ import atexit
 import sys
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from lazy_tvm import compiler, device, steps
 from lazy_tvm._extension import _C
@@ -27,5 +30,7 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend("tvm")
     torch._register_device_module("tvm", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _C.on_failure(steps.forget_lost_state)
+    register_optimizer_step_pre_hook(steps.note_optimizer)
     register_optimizer_step_post_hook(steps.cut_unmarked_loop)
     atexit.register(_shut_down)

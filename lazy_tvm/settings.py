@@ -21,12 +21,14 @@ class Config:
 
     # Where plans and kernels are kept between processes.
     cache_dir: Path = field(default_factory=_default_cache_dir)
+    # Above this size the least recently used entries there are deleted. With 0, none are written.
+    cache_mb: int = field(default=1024, metadata={"least": 0})
     # Where tensors live and kernels run. Fixed at import.
     target: str = "llvm"
     # A fallback, or a failure of the compiler, raises.
     strict: bool = False
-    # When a new graph is compiled.
-    compile: str = field(default="auto", metadata={"choices": ("auto", "always")})
+    # Whether a new graph waits for its compile, or is replayed through ATen.
+    compile: str = field(default="auto", metadata={"choices": ("auto", "always", "background")})
     # A tape this long is flushed, which bounds both its memory and the time to compile it.
     max_tape_ops: int = field(default=32_768, metadata={"least": 1})
     # Python may get this far ahead of the worker. More would hold more batches in memory.
@@ -65,8 +67,10 @@ def _parse(name: str, value: Any) -> Any:
     kind, limits = settings[name].type, settings[name].metadata
     text = str(value)
     if kind is Path:
-        return Path(os.path.expanduser(value)).absolute()
-    if kind is bool:
+        if isinstance(value, str | os.PathLike) and text and "\0" not in text:
+            return Path(os.path.expanduser(value)).absolute()
+        expected = "the path of a folder"
+    elif kind is bool:
         if text.lower() in _TRUTH:
             return _TRUTH[text.lower()]
         expected = "1 or 0"

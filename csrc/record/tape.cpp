@@ -21,6 +21,7 @@ int64_t host_scalar_word(const at::Tensor& tensor) {
 
 void Tape::append(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
                   c10::ArrayRef<at::Tensor> created, c10::ArrayRef<Place> places) {
+  if (nodes.empty()) default_dtype = c10::get_default_dtype();
   nodes.push_back({&op, structure.size(), numbers.size()});
   structure.push_back(op.id);
   const Place* place = places.data();
@@ -93,7 +94,6 @@ void Tape::encode(const c10::IValue& value, bool written, const Place*& place) {
 }
 
 void Tape::cut() {
-  default_dtype = c10::get_default_dtype();
   structure.push_back(static_cast<int64_t>(default_dtype.toScalarType()));
   for (Entry& entry : slots) {
     // Whether an input that is only read stays alive makes no difference to a plan.

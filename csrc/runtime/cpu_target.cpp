@@ -1,11 +1,12 @@
+#include <alloca.h>
 #include <c10/util/Exception.h>
-#include <c10/util/SmallVector.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "runtime/target.h"
 #include "runtime/thread_pool.h"
@@ -51,27 +52,27 @@ class CpuTarget final : public Target {
   }
 
   void launch(const Launch& launch) override {
-    Arguments arguments(2, integer(0));
+    arguments_.assign(2, integer(0));
     for (Address pointer : launch.pointers) {
-      arguments.push_back(integer(reinterpret_cast<int64_t>(real(pointer))));
-      arguments.back().type_index = kTVMFFIOpaquePtr;
+      arguments_.push_back(integer(reinterpret_cast<int64_t>(real(pointer))));
+      arguments_.back().type_index = kTVMFFIOpaquePtr;
     }
-    for (int64_t number : launch.numbers) arguments.push_back(integer(number));
+    for (int64_t number : launch.numbers) arguments_.push_back(integer(number));
     pool_.run(launch.tasks, launch.cost, launch.threads, [&](int64_t begin, int64_t end) {
-      Arguments mine = arguments;
+      // Each thread needs a copy, for its own range of tasks.
+      auto* mine = static_cast<TVMFFIAny*>(alloca(arguments_.size() * sizeof(TVMFFIAny)));
+      std::ranges::copy(arguments_, mine);
       mine[0].v_int64 = begin;
       mine[1].v_int64 = end;
       TVMFFIAny result{};
       TVMFFIFunctionGetCellPtr(launch.kernel)
-          ->safe_call(launch.kernel, mine.data(), static_cast<int32_t>(mine.size()), &result);
+          ->safe_call(launch.kernel, mine, static_cast<int32_t>(arguments_.size()), &result);
     });
   }
 
   void finish() override {}
 
  private:
-  using Arguments = c10::SmallVector<TVMFFIAny, 32>;
-
   static TVMFFIAny integer(int64_t value) {
     TVMFFIAny any{};
     any.type_index = kTVMFFIInt;
@@ -83,6 +84,7 @@ class CpuTarget final : public Target {
 
   const Address tag_;
   ThreadPool pool_;
+  std::vector<TVMFFIAny> arguments_;  // only the worker launches
 };
 
 Target* selected = nullptr;

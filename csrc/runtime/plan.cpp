@@ -131,11 +131,14 @@ class Run {
 
 }  // namespace
 
-bool Plan::run(const Tape& tape, Block& workspace, int threads) const {
+bool Plan::run(const Tape& tape, Block& workspace, int threads,
+               c10::function_ref<void()> pause) const {
   try {
     Run run(*this, tape, workspace, threads);
-    const bool passed = std::ranges::all_of(
-        steps, [&](const Step& s) { return settings.time_steps ? run.timed(s) : run.execute(s); });
+    const bool passed = std::ranges::all_of(steps, [&](const Step& s) {
+      pause();
+      return settings.time_steps ? run.timed(s) : run.execute(s);
+    });
     target().finish();
     metrics.kernel_launches += run.launches;
     if (passed) run.keep_packed(*this);

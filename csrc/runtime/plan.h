@@ -54,8 +54,9 @@ struct PackedBuffer {
 };
 
 struct Plan {
-  // False if a step failed. The tape's inputs are then as they were.
-  bool run(const Tape& tape, Block& workspace, int threads) const;
+  // False if a step failed. The tape's inputs are then as they were. `pause` is called between
+  // steps.
+  bool run(const Tape& tape, Block& workspace, int threads, c10::function_ref<void()> pause) const;
 
   Guards guards;
   int64_t workspace_bytes = 0;

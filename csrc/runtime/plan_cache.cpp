@@ -1,5 +1,7 @@
 #include "runtime/plan_cache.h"
 
+#include <algorithm>
+
 #include "runtime/settings.h"
 
 namespace lazy_tvm {
@@ -9,6 +11,8 @@ std::shared_ptr<const Plan> PlanCache::find(Tape& tape) {
     const auto entry = at->second;
     if (entry->structure == tape.structure && entry->plan->guards.bind(tape.numbers)) {
       recent_.splice(recent_.begin(), recent_, entry);
+      entry->used = true;
+      newest_used_ = std::max(newest_used_, entry->serial);
       return entry->plan;
     }
   }
@@ -16,7 +20,7 @@ std::shared_ptr<const Plan> PlanCache::find(Tape& tape) {
 }
 
 void PlanCache::insert(const Tape& tape, std::shared_ptr<const Plan> plan) {
-  recent_.push_front({tape.key, tape.structure, std::move(plan)});
+  recent_.push_front({tape.key, tape.structure, std::move(plan), ++inserted_});
   by_key_.emplace(tape.key, recent_.begin());
   while (std::ssize(recent_) > settings.max_plans) {
     const auto oldest = std::prev(recent_.end());
@@ -30,6 +34,12 @@ void PlanCache::insert(const Tape& tape, std::shared_ptr<const Plan> plan) {
 void PlanCache::clear() {
   by_key_.clear();
   recent_.clear();
+  newest_used_ = inserted_;
+}
+
+int64_t PlanCache::unused_like(const Tape& tape) const {
+  const auto [first, last] = by_key_.equal_range(tape.key);
+  return std::count_if(first, last, [](const auto& entry) { return !entry.second->used; });
 }
 
 }  // namespace lazy_tvm

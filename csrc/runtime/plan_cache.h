@@ -18,15 +18,23 @@ class PlanCache {
   void insert(const Tape& tape, std::shared_ptr<const Plan> plan);
   void clear();
 
+  // Compiles that have not paid off. Plans of this tape's structure that were never found again:
+  int64_t unused_like(const Tape& tape) const;
+  // And plans inserted since the newest that was.
+  int64_t unused_in_a_row() const { return inserted_ - newest_used_; }
+
  private:
   struct Entry {
     Hash key;
     std::vector<int64_t> structure;
     std::shared_ptr<const Plan> plan;
+    int64_t serial;
+    bool used = false;
   };
 
   std::list<Entry> recent_;  // most recently used first
   std::unordered_multimap<Hash, std::list<Entry>::iterator, Hash::Bucket> by_key_;
+  int64_t inserted_ = 0, newest_used_ = 0;
 };
 
 }  // namespace lazy_tvm

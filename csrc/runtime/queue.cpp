@@ -1,8 +1,10 @@
 #include "runtime/queue.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/util/ScopeExit.h>
 
-#include <thread>
+#include <algorithm>
 
 #include "record/fallback.h"
 #include "runtime/metrics.h"
@@ -12,10 +14,21 @@
 namespace lazy_tvm {
 namespace {
 
-constexpr char kShutDown[] = "the \"tvm\" device has shut down, because Python is exiting";
+constexpr char kFull[] = "tape full";
 constexpr auto kInterruptCheck = std::chrono::milliseconds(50);
 // A tape is flushed once it alone keeps this much memory from being freed.
 constexpr size_t kMostDeadBytes = size_t{512} << 20;
+// After a full tape, the next ends once it is this share of full and has the same last few ops. A
+// loop is then cut at the same point of its body each time, into short graphs that repeat.
+constexpr int64_t kShareOfAFullTape = 8;
+constexpr size_t kSeamOps = 16;
+// At exit, steps in flight get this long to finish, so that a failure among them is reported.
+constexpr auto kGraceAtExit = std::chrono::seconds(1);
+
+// Note [Using the device from inside a compile]
+// A signal handler can interrupt the compiler and read a tensor. It cannot wait for the compile
+// below it on the stack, so every job that has no plan yet is replayed through ATen instead.
+thread_local bool inside_compiler = false;
 
 size_t dead_bytes(const Tape& tape) {
   size_t bytes = 0;
@@ -25,6 +38,12 @@ size_t dead_bytes(const Tape& tape) {
   return bytes;
 }
 
+bool ends_with(const Tape& tape, const std::vector<const Operator*>& ops) {
+  return !ops.empty() && ops.size() <= tape.nodes.size() &&
+         std::equal(ops.rbegin(), ops.rend(), tape.nodes.rbegin(),
+                    [](const Operator* op, const Tape::Node& node) { return op == node.op; });
+}
+
 }  // namespace
 
 Queue& queue() {
@@ -32,28 +51,32 @@ Queue& queue() {
   return only;
 }
 
-void check_not_lost(const Slot& slot) {
-  TORCH_CHECK(!slot.lost, "This \"tvm\" tensor has no value: the op that was to create it was ",
-              "dropped after an earlier error. Compute it again.");
-}
-
 void Queue::append(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
                    c10::ArrayRef<at::Tensor> created, c10::ArrayRef<Place> places) {
-  const char* reason = nullptr;
-  {
-    Lock lock(mutex_);
-    if (!failure_) {  // otherwise this op is about to be dropped anyway
-      for (const Place& place : places) check_not_lost(*place.slot);
-    }
-    tape_->append(op, arguments, created, places);
-    if (std::ssize(tape_->nodes) >= settings.max_tape_ops) {
-      reason = "tape full";
-    } else if (tape_->held_bytes > held_bytes_checked_ + kMostDeadBytes / 2) {
-      held_bytes_checked_ = tape_->held_bytes;
-      if (dead_bytes(*tape_) > kMostDeadBytes) reason = "memory held by the tape";
-    }
+  Lock lock(mutex_);
+  if (!tape_->nodes.empty() && tape_->default_dtype != c10::get_default_dtype()) {
+    lock.unlock();
+    flush("default dtype changed");
+    lock.lock();
   }
-  if (reason) flush(reason);
+  // While a failure waits to be raised, this op is about to be dropped anyway.
+  if (!failure_ &&
+      std::ranges::any_of(places, [](const Place& at) -> bool { return at.slot->lost; })) {
+    revive_or_raise(op, arguments);
+  }
+  tape_->append(op, arguments, created, places);
+  if (const char* reason = reason_to_cut()) {
+    lock.unlock();
+    flush(reason);
+  }
+}
+
+const char* Queue::reason_to_cut() {
+  const int64_t ops = std::ssize(tape_->nodes), most = settings.max_tape_ops;
+  if (ops >= most || (ops >= most / kShareOfAFullTape && ends_with(*tape_, seam_))) return kFull;
+  if (tape_->held_bytes <= held_bytes_checked_ + kMostDeadBytes / 2) return nullptr;
+  held_bytes_checked_ = tape_->held_bytes;
+  return dead_bytes(*tape_) > kMostDeadBytes ? "memory held by the tape" : nullptr;
 }
 
 std::shared_ptr<Queue::Job> Queue::cut() {
@@ -73,15 +96,26 @@ void Queue::flush(std::string_view reason) {
   enter_device();
   WithoutGil without_gil;
   Lock lock(mutex_);
-  raise_failure();
+  // A daemon thread would be killed on its way back into Python, and take the process with it.
+  while (exiting_thread_ && exiting_thread_ != std::this_thread::get_id()) progress_.wait(lock);
+  raise_failure(lock);
   if (tape_->nodes.empty()) return;
-  TORCH_CHECK(!stopped_, kShutDown);
+  seam_.clear();
+  if (reason == kFull) {
+    const auto last = c10::ArrayRef(tape_->nodes);
+    for (const Tape::Node& node : last.slice(last.size() - std::min(last.size(), kSeamOps))) {
+      seam_.push_back(node.op);
+    }
+  }
   metrics.flushes.add(reason);
   // The job takes its place now, so that a hit on another thread cannot overtake its compile.
   const std::shared_ptr<Job> job = jobs_.emplace_back(cut());
   if (!std::exchange(started_, true)) std::thread(&Queue::work, this).detach();
   if ((job->plan = plans_.find(*job->tape))) {
     ++metrics.cache_hits;
+    job->ready = true;
+    work_ready_.notify_one();
+  } else if (inside_compiler) {
     job->ready = true;
     work_ready_.notify_one();
   } else {
@@ -97,21 +131,26 @@ void Queue::flush(std::string_view reason) {
 
 // Whatever interrupts the compiler, the job still runs, through ATen: no recorded work is lost.
 void Queue::compile(Job& job, Lock& lock) {
+  Tape& tape = *job.tape;
+  const Miss miss{tape, tape.slots.size(), plans_.unused_like(tape), plans_.unused_in_a_row()};
   std::shared_ptr<const Plan> plan;
   std::exception_ptr error;
+  ++compiles_under_way_;
+  inside_compiler = true;
   lock.unlock();
   try {
-    plan = compiler_(*job.tape);
-    TORCH_INTERNAL_ASSERT(!plan || plan->guards.bind(job.tape->numbers));
+    plan = compiler_(miss);
   } catch (...) {
-    plan = nullptr;
     error = std::current_exception();
   }
   lock.lock();
-  if (plan) plans_.insert(*job.tape, plan);
-  job.plan = std::move(plan);
+  inside_compiler = false;
+  --compiles_under_way_;
+  if (plan) plans_.insert(tape, plan);
+  if (plan && !job.ready && plan->guards.bind(tape.numbers)) job.plan = std::move(plan);
   job.ready = true;
   work_ready_.notify_one();
+  progress_.notify_all();
   if (error) {
     lock.unlock();
     std::rethrow_exception(error);
@@ -119,19 +158,28 @@ void Queue::compile(Job& job, Lock& lock) {
 }
 
 void Queue::wait_until(Lock& lock, c10::function_ref<bool()> done) {
+  const bool exiting = exiting_thread_ == std::this_thread::get_id();
+  const auto stop_again = c10::make_scope_exit([&] {
+    if (exiting) stop_worker(lock);
+  });
   while (!done()) {
+    if (exiting) held_ = false;
+    if (inside_compiler) {  // see Note [Using the device from inside a compile]
+      for (const auto& job : jobs_) job->ready = true;
+    }
+    if (exiting || inside_compiler) work_ready_.notify_one();
     ++idle_tracers;
     const bool finished = progress_.wait_for(lock, kInterruptCheck, done);
     --idle_tracers;
-    if (finished) break;
+    if (finished || (exiting_thread_ && !exiting)) continue;
     lock.unlock();
     check_interrupts();
     lock.lock();
   }
-  raise_failure();
+  raise_failure(lock);
 }
 
-void Queue::raise_failure() {
+void Queue::raise_failure(Lock& lock) {
   if (!failure_) return;
   Failure failure = *std::exchange(failure_, std::nullopt);
   if (!tape_->nodes.empty()) {
@@ -140,6 +188,8 @@ void Queue::raise_failure() {
     finished_ = job->tape->id;
     ++failure.dropped_steps;
   }
+  lock.unlock();
+  if (on_failure_) on_failure_();
   failure.raise();
 }
 
@@ -169,7 +219,6 @@ void Queue::wait_for(int64_t position, std::string_view reason) {
     flush(reason);
     lock.lock();
   }
-  TORCH_CHECK(!stopped_ || finished_ >= position, kShutDown);
   wait_until(lock, [&] { return finished_ >= position; });
 }
 
@@ -186,15 +235,23 @@ int64_t Queue::stamp(std::shared_ptr<Time> time) {
 
 std::optional<Failure> Queue::run(const Job& job) {
   if (at::get_num_threads() != job.threads) at::init_num_threads();
-  if (job.plan && job.plan->run(*job.tape, workspace_, job.threads)) return std::nullopt;
-  return replay(*job.tape, /*recovering=*/job.plan != nullptr);
+  const auto pause = [this] {
+    if (!held_.load(std::memory_order_relaxed)) return;
+    target().finish();
+    Lock lock(mutex_);
+    running_ = false;
+    progress_.notify_all();
+    work_ready_.wait(lock, [&] { return !held_; });
+    running_ = true;
+  };
+  if (job.plan && job.plan->run(*job.tape, workspace_, job.threads, pause)) return std::nullopt;
+  return replay(*job.tape, /*recovering=*/job.plan != nullptr, pause);
 }
 
 void Queue::work() {
   Lock lock(mutex_);
   for (;;) {
-    work_ready_.wait(lock,
-                     [&] { return !held_ && !stopped_ && !jobs_.empty() && jobs_[0]->ready; });
+    work_ready_.wait(lock, [&] { return !held_ && !jobs_.empty() && jobs_[0]->ready; });
     std::shared_ptr<Job> job = jobs_.front();
     running_ = true;
     lock.unlock();
@@ -203,6 +260,10 @@ void Queue::work() {
     lock.lock();
     running_ = false;
     failure_ = std::move(failure);
+    // Under the lock, so that no op can meet a lost tensor before it can meet the failure.
+    if (failure_) {
+      for (const SlotRef& slot : std::exchange(failure_->unfilled, {})) slot->lost = true;
+    }
     do {
       const Job& done = *jobs_.front();
       if (&done != job.get()) {
@@ -217,12 +278,20 @@ void Queue::work() {
   }
 }
 
+void Queue::stop_worker(Lock& lock) {
+  if (!lock.owns_lock()) lock.lock();
+  held_ = true;
+  progress_.wait(lock, [&] { return !running_; });
+}
+
 std::optional<std::string> Queue::shut_down() {
   if (in_bad_fork()) return std::nullopt;
   WithoutGil without_gil;
   Lock lock(mutex_);
-  stopped_ = true;
-  progress_.wait(lock, [&] { return !running_; });
+  exiting_thread_ = std::this_thread::get_id();
+  progress_.wait(lock, [&] { return compiles_under_way_ == 0; });
+  progress_.wait_for(lock, kGraceAtExit, [&] { return held_ || jobs_.empty(); });
+  stop_worker(lock);
   return failure_ ? std::optional(failure_->message) : std::nullopt;
 }
 
@@ -239,7 +308,7 @@ void Queue::clear_plans() {
 
 void Queue::release_workspace() {
   Lock lock(mutex_);
-  if (!running_) workspace_ = Block();
+  if (jobs_.empty()) workspace_ = Block();
 }
 
 }  // namespace lazy_tvm

@@ -2,6 +2,7 @@
 // See Note [Locks and the GIL].
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -9,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 #include "record/tape.h"
 #include "runtime/plan_cache.h"
@@ -19,11 +21,19 @@ namespace lazy_tvm {
 
 class Queue {
  public:
+  // A tape that has no plan. It may be run meanwhile, which empties its slots.
+  struct Miss {
+    const Tape& tape;
+    size_t slots;
+    int64_t unused_like_it, unused_in_a_row;  // see PlanCache
+  };
   // Returns null to have the tape replayed through ATen. Called with no lock held.
-  using Compiler = std::function<std::shared_ptr<const Plan>(const Tape&)>;
+  using Compiler = std::function<std::shared_ptr<const Plan>(const Miss&)>;
   using Time = std::chrono::steady_clock::time_point;
 
   void set_compiler(Compiler compiler) { compiler_ = std::move(compiler); }
+  // Called just before a failure is raised, with no lock held.
+  void on_failure(std::function<void()> handler) { on_failure_ = std::move(handler); }
 
   void append(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
               c10::ArrayRef<at::Tensor> created, c10::ArrayRef<Place> places);
@@ -41,9 +51,10 @@ class Queue {
   // Flushes, and has the worker note when it gets here. Returns the position to wait for.
   int64_t stamp(std::shared_ptr<Time> time);
 
-  // At exit: waits for the running step, and runs no more. Returns a failure never raised.
+  // Returns a failure that was never raised. From here on the worker runs only while this thread
+  // waits for it, so that later exit handlers can read tensors but no kernel outlives Python.
   std::optional<std::string> shut_down();
-  // Keeps the worker from starting a step, so that tests can see what is asynchronous.
+  // Stops the worker before its next kernel, so that tests can see what is asynchronous.
   void hold(bool held);
   void clear_plans();
   void release_workspace();
@@ -58,28 +69,33 @@ class Queue {
   };
   using Lock = std::unique_lock<std::mutex>;
 
+  const char* reason_to_cut();
   std::shared_ptr<Job> cut();
   void compile(Job& job, Lock& lock);
   void wait_until(Lock& lock, c10::function_ref<bool()> done);
-  void raise_failure();
+  void raise_failure(Lock& lock);
+  void stop_worker(Lock& lock);
   void work();
   std::optional<Failure> run(const Job& job);
 
   std::mutex mutex_;
   std::condition_variable work_ready_, progress_;
   Compiler compiler_;
+  std::function<void()> on_failure_;
   PlanCache plans_;
   std::unique_ptr<Tape> tape_ = std::make_unique<Tape>(1);
   size_t held_bytes_checked_ = 0;
+  std::vector<const Operator*> seam_;  // the last ops of the tape before this one, if it was full
   std::deque<std::shared_ptr<Job>> jobs_;  // the front one may be running
   int64_t finished_ = 0;                   // the last tape that has run or been dropped
   std::optional<Failure> failure_;         // while there is one, `jobs_` is empty
   Block workspace_;
-  bool started_ = false, running_ = false, held_ = false, stopped_ = false;
+  bool started_ = false, running_ = false;
+  std::atomic<bool> held_{false};
+  int compiles_under_way_ = 0;
+  std::optional<std::thread::id> exiting_thread_;
 };
 
 Queue& queue();
-
-void check_not_lost(const Slot& slot);
 
 }  // namespace lazy_tvm

@@ -3,6 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/from_blob.h>
 
+#include <set>
+
 #include "runtime/metrics.h"
 
 namespace lazy_tvm {
@@ -71,7 +73,7 @@ Failure describe(const Operator& op, const std::exception& error) {
 }
 
 // Returns the slots that the op used, and whether it wrote each.
-std::vector<std::pair<int64_t, bool>> replay_op(const Tape& tape, size_t node) {
+std::vector<std::pair<int64_t, bool>> replay_op(const Tape& tape, size_t node, bool recovering) {
   std::vector<std::pair<int64_t, bool>> used;
   const auto view = [&](const TensorOperand& operand) {
     Slot& slot = *tape.slots[operand.slot].slot;
@@ -81,10 +83,25 @@ std::vector<std::pair<int64_t, bool>> replay_op(const Tape& tape, size_t node) {
     return HostView(first, operand.dtype, operand.sizes, operand.strides);
   };
   std::vector<HostView> written;
+  bool may_fail = recovering;
   Tape::Call call = tape.decode(node, [&](const TensorOperand& operand) {
+    may_fail |= c10::isIntegralType(operand.dtype, /*includeBool=*/false);
     return operand.written ? written.emplace_back(view(operand)).tensor() : view(operand).tensor();
   });
-  const std::vector<at::Tensor> created = call_on_host(*tape.nodes[node].op, call);
+  // ATen finds a bad index or divisor only after it has written the elements before it.
+  std::vector<std::pair<at::Tensor, at::Tensor>> saved;
+  for (size_t i = 0; may_fail && i < written.size(); ++i) {
+    const at::Tensor& tensor = written[i].tensor();
+    const at::Tensor memory = tensor.as_strided({span(tensor.sizes(), tensor.strides())}, {1});
+    saved.emplace_back(memory, memory.clone());
+  }
+  std::vector<at::Tensor> created;
+  try {
+    created = call_on_host(*tape.nodes[node].op, call);
+  } catch (const std::exception&) {
+    for (const auto& [memory, before] : saved) memory.copy_(before);
+    throw;
+  }
   for (const HostView& operand : written) operand.write_back();
   for (size_t i = 0; i < created.size(); ++i) {
     if (created[i].defined()) view(call.created[i]).assign(created[i]);
@@ -92,27 +109,38 @@ std::vector<std::pair<int64_t, bool>> replay_op(const Tape& tape, size_t node) {
   return used;
 }
 
+bool ignores_contents(const Operator& op, size_t argument) {
+  static const std::set<std::string> overwriting = {
+      "aten.copy_",          "aten.fill_",    "aten.zero_",   "aten._foreach_copy_",
+      "aten._foreach_zero_", "aten.uniform_", "aten.normal_", "aten.bernoulli_",
+      "aten.exponential_",   "aten.random_"};
+  return op.handle.schema().arguments()[argument].is_out() ||
+         (argument == 0 && overwriting.contains(op.name));
+}
+
 }  // namespace
 
-std::optional<Failure> replay(const Tape& tape, bool recovering) {
+std::optional<Failure> replay(const Tape& tape, bool recovering, c10::function_ref<void()> pause) {
   PlainDispatch plain;
   std::vector<bool> filled(tape.slots.size());
   for (size_t node = 0; node < tape.nodes.size(); ++node) {
     const Operator& op = *tape.nodes[node].op;
+    pause();
     try {
-      for (const auto& [index, written] : replay_op(tape, node)) {
+      for (const auto& [index, written] : replay_op(tape, node, recovering)) {
         const Tape::Entry& entry = tape.slots[index];
         if (written) filled[index] = true;
         if (entry.last_node == node && !(entry.flags & kLive)) entry.slot->release_memory();
       }
     } catch (const std::exception& error) {
+      Failure failure = describe(op, error);
       for (size_t i = 0; i < filled.size(); ++i) {
         const Tape::Entry& entry = tape.slots[i];
         if ((entry.flags & kFresh) && (entry.flags & kWritten) && !filled[i]) {
-          entry.slot->lost = true;
+          failure.unfilled.push_back(entry.slot);
         }
       }
-      return describe(op, error);
+      return failure;
     }
     if (recovering) {
       ++metrics.recovered_ops;
@@ -127,6 +155,25 @@ void drop(const Tape& tape) {
   for (const Tape::Entry& entry : tape.slots) {
     if ((entry.flags & kFresh) && (entry.flags & kWritten)) entry.slot->lost = true;
   }
+}
+
+void revive_or_raise(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  std::vector<Slot*> revived;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (!tensor.is_privateuseone()) return;
+      Slot& slot = *place_of(tensor).slot;
+      const bool whole = tensor.nbytes() == slot.bytes && tensor.is_non_overlapping_and_dense();
+      if (slot.lost && whole && ignores_contents(op, i)) return revived.push_back(&slot);
+      check_not_lost(slot);
+    });
+  }
+  for (Slot* slot : revived) slot->lost = slot->touched = false;
+}
+
+void check_not_lost(const Slot& slot) {
+  TORCH_CHECK(!slot.lost, "This \"tvm\" tensor has no value: the op that was to create it was ",
+              "dropped after an earlier error. Compute it again, or overwrite all of it.");
 }
 
 }  // namespace lazy_tvm

@@ -35,14 +35,22 @@ struct Failure {
 
   Kind kind;
   std::string message;
+  // What the dropped ops of the failed tape were to create.
+  std::vector<SlotRef> unfilled;
   int64_t dropped_steps = 0;
 };
 
-// Runs a tape op by op. If one fails, the rest are dropped, and what they were to create is lost.
+// Runs a tape op by op. If one fails it writes nothing, and the rest are dropped.
 // `recovering` says that this follows a failed plan, rather than standing in for a missing one.
-std::optional<Failure> replay(const Tape& tape, bool recovering);
+std::optional<Failure> replay(const Tape& tape, bool recovering, c10::function_ref<void()> pause);
 
 // Marks as lost what a tape was to create.
 void drop(const Tape& tape);
+
+// Raises if an op about to be recorded needs what is lost. A lost storage that it overwrites whole
+// becomes a fresh one instead.
+void revive_or_raise(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+
+void check_not_lost(const Slot& slot);
 
 }  // namespace lazy_tvm

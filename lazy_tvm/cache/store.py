@@ -8,7 +8,7 @@ import importlib.metadata
 import json
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,33 +41,33 @@ def _version(fingerprint: str, source: Path) -> str:
 
 
 class Store:
-    def __init__(self, root: Path, target: Target) -> None:
-        self._target = target
-        self._plans = Folder(root, _version(target.fingerprint(), _PACKAGE))
+    def __init__(self, root: Path, target: Target, limit: Callable[[], int]) -> None:
+        self._target, machine = target, target.fingerprint()
+        self._plans = Folder(root, f"plans-{_version(machine, _PACKAGE)}", limit)
         # A kernel's key describes it in full, so only the code generators can change its meaning.
-        self._kernels = Folder(root, _version(target.fingerprint(), _PACKAGE / "targets"))
+        self._kernels = Folder(root, f"kernels-{_version(machine, _PACKAGE / 'targets')}", limit)
         # Plans own their kernels, so this is bounded as they are.
         self._loaded: weakref.WeakValueDictionary[str, LoadedKernel] = weakref.WeakValueDictionary()
 
     def plans(self, key: str) -> Iterator[dict[str, Any]]:
         """Those of one structure and one set of sizes, which differ in their other guards."""
-        for name in self._plans.names(f"plans/{key}"):
+        for name in self._plans.names(key):
             if (data := self._plans.read(name)) is not None:
                 yield json.loads(data)
 
     def add_plan(self, key: str, plan: dict[str, Any]) -> None:
         data = json.dumps(plan, separators=(",", ":")).encode()
-        self._plans.write(f"plans/{key}/{hashlib.sha256(data).hexdigest()[:16]}", data)
+        self._plans.write(f"{key}/{hashlib.sha256(data).hexdigest()[:16]}", data)
 
     def kernel(self, key: str) -> LoadedKernel | None:
         if (kernel := self._loaded.get(key)) is not None:
             return kernel
-        if (data := self._kernels.read(f"kernels/{key}")) is None:
+        if (data := self._kernels.read(key)) is None:
             return None
         return self._load(key, Binary(data[_HEADER.size :], *_HEADER.unpack_from(data)))
 
     def add_kernel(self, key: str, binary: Binary) -> LoadedKernel:
-        self._kernels.write(f"kernels/{key}", _HEADER.pack(binary.tasks, binary.cost) + binary.code)
+        self._kernels.write(key, _HEADER.pack(binary.tasks, binary.cost) + binary.code)
         return self._load(key, binary)
 
     def _load(self, key: str, binary: Binary) -> LoadedKernel:

@@ -1,0 +1,140 @@
+"""Forks, Ctrl-C, exit, and a target whose memory the host cannot touch."""
+
+import multiprocessing
+import signal
+import threading
+
+import pytest
+import torch
+from eager import run_script
+from torch.utils.data import DataLoader, TensorDataset
+
+import lazy_tvm
+from lazy_tvm._extension import _C
+
+
+def test_forked_data_loader_workers_with_work_pending():
+    data = TensorDataset(torch.arange(24.0).view(12, 2))
+    total = torch.zeros(2).to("tvm")
+    for _ in range(2):
+        total += 1
+        for (batch,) in DataLoader(data, 4, num_workers=2, multiprocessing_context="fork"):
+            total += batch.to("tvm").sum(0)
+            lazy_tvm.mark_step()
+    assert total.tolist() == [266, 290]
+
+
+def test_the_device_is_refused_in_a_forked_child():
+    def child(pipe):
+        messages = []
+        for use in (lambda: x + 1, x.cpu, lazy_tvm.mark_step):
+            try:
+                use()
+            except RuntimeError as error:
+                messages.append(str(error))
+        pipe.send(messages)
+
+    x = torch.ones(3).to("tvm") * 2
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=child, args=(theirs,))
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
+    assert ["forked child" in message for message in ours.recv()] == [True] * 3
+    assert x.tolist() == [2] * 3
+
+
+def test_ctrl_c_during_a_run_loses_nothing():
+    y = torch.ones(3).to("tvm") * 2
+    _C.hold_worker(True)
+    lazy_tvm.mark_step()
+    interrupt = threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        interrupt.start()
+        y.cpu()
+    _C.hold_worker(False)
+    assert y.tolist() == [2] * 3
+
+
+def test_exit_with_minutes_of_work_pending():
+    result = run_script(
+        """
+        import threading, torch, lazy_tvm
+        lazy_tvm.config.max_queued_steps = 5000
+        x = torch.ones(2048, 2048).to("tvm")
+
+        def step():
+            x.copy_(x @ x / 2048)
+            lazy_tvm.mark_step()
+
+        def wait_for_ever():
+            while True:
+                lazy_tvm.synchronize()
+
+        for _ in range(3000):
+            step()
+        threading.Thread(target=wait_for_ever, daemon=True).start()
+        """
+    )
+    assert result.stderr == ""
+
+
+def test_exit_reports_an_unread_failure_and_later_handlers_can_read():
+    result = run_script(
+        """
+        import atexit, torch
+
+        @atexit.register
+        def save():
+            try:
+                lazy_tvm.synchronize()
+            except IndexError:
+                print((x * 7).tolist())
+
+        import lazy_tvm
+        x = torch.ones(2).to("tvm")
+        x[torch.tensor([5])]
+        lazy_tvm.mark_step()
+        """
+    )
+    assert "a step failed, and nothing read its results. aten.index" in result.stderr
+    assert result.stdout == "[7.0, 7.0]\n"
+
+
+def test_every_route_works_when_the_host_cannot_touch_device_memory():
+    run_script(
+        """
+        import copy, io, pytest, torch, lazy_tvm
+        from torch import nn
+
+        def train(model, device):
+            model, results = copy.deepcopy(model).to(device), []
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                loss = model(torch.tensor([0, 3, 1]).to(device)).square().mean()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                lazy_tvm.mark_step()
+            weight, file = model[1].weight.detach(), io.BytesIO()
+            weight[:, ::2] = torch.ones(3, 2)
+            torch.save(weight[1], file)
+            file.seek(0)
+            fallen_back = torch.linalg.svdvals(weight), weight.gt(0).nonzero()
+            return [x.cpu() for x in (loss, weight.t(), torch.load(file), *fallen_back)]
+
+        assert lazy_tvm.config.target == "opaque"
+        model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 3))
+        torch.testing.assert_close(train(model, "tvm"), train(model, "cpu"))
+        assert lazy_tvm.metrics().kernel_launches and lazy_tvm.metrics().fallbacks
+
+        x = torch.arange(4).to("tvm")
+        x[::2] += 10
+        x.floor_divide_(torch.tensor([1, 2, 0, 1]).to("tvm"))
+        with pytest.raises(RuntimeError, match="ZeroDivision"):
+            lazy_tvm.synchronize()
+        assert x.tolist() == [10, 1, 12, 3] and lazy_tvm.metrics().recovered_ops
+        """,
+        LAZY_TVM_TARGET="opaque",
+        LAZY_TVM_STRICT=0,
+    )
