@@ -29,6 +29,8 @@ from lazy_tvm.passes.stage import (
 _PIECES = 16
 _LEAST_SPLIT_WORK = 1 << 15
 _COLUMNS_OF_A_PIECE = 64
+# Narrow strips of an array this large would be read from far memory, in runs too short to prefetch.
+_LEAST_STREAMED, _COLUMNS_OF_A_STREAM = 1 << 17, 1024
 
 
 class Stager:
@@ -110,7 +112,8 @@ class Stager:
         loops, at = _nest(x.shape, memory_order(x.strides), dims)
         store = dot([i for dim, i in enumerate(at) if dim not in dims], value.strides)
         stage = self._emit(Stage("reduce", [buffer], loops, [self._element(x, at)], store, combine))
-        pieces = stage.size(OUTER) * math.ceil(stage.size(INNER) / _COLUMNS_OF_A_PIECE)
+        columns = _COLUMNS_OF_A_STREAM if x.numel >= _LEAST_STREAMED else _COLUMNS_OF_A_PIECE
+        pieces = stage.size(OUTER) * math.ceil(stage.size(INNER) / columns)
         if x.numel >= _LEAST_SPLIT_WORK and pieces < _PIECES // 2:
             self._split_reduction(stage, _PIECES // pieces)
 

@@ -26,7 +26,8 @@ from lazy_tvm.targets.cpu.scalar_ops import memory_type, register_type
 from lazy_tvm.targets.cpu.tir import Memory, Register, Variable
 
 _POINTWISE_CHUNK = 2048
-_COLUMN_CHUNKS = (256, 128, 64)
+# The widest are only for kernels that need not keep their elements for another pass.
+_COLUMN_CHUNKS = (1024, 512, 256, 128, 64)
 _ENOUGH_TASKS = 8
 # A float32 accumulator that takes more terms than this is kept in float64.
 _LONG_SUM = 512
@@ -76,7 +77,9 @@ class _Loops:
         width = 1 if self.columns is None else self.extents[last]
         chunk = _POINTWISE_CHUNK
         if self.folded:
-            enough = (n for n in _COLUMN_CHUNKS if rows * math.ceil(width / n) >= _ENOUGH_TASKS)
+            one_pass = sum(phase % 2 for phase in {s.phase for s in self.statements}) == 1
+            options = _COLUMN_CHUNKS if one_pass else _COLUMN_CHUNKS[2:]
+            enough = (n for n in options if rows * math.ceil(width / n) >= _ENOUGH_TASKS)
             chunk = next(enough, _COLUMN_CHUNKS[-1])
         self.vectors_of_chunk = max(1, min(chunk, width) // self.lanes)
         self.chunks = max(1, math.ceil(width // self.lanes / self.vectors_of_chunk))

@@ -31,6 +31,7 @@ from tvm.ir import Call, PointerType, PrimType  # noqa: E402
 sys.excepthook = _excepthook  # TVM's own hook ends child processes
 
 _WORDS_PER_ARGUMENT = 2  # a TVMFFIAny is a tag and a payload
+_LINE, _MOST_UNALIGNED_BYTES = 64, 256
 _ZERO = tirx.IntImm("int64", 0)
 
 
@@ -206,7 +207,7 @@ class Variable:
         self._lanes = initial.lanes
         self._dtype = initial.dtype
         self._held = "uint8" if initial.dtype == "bool" else initial.dtype
-        self._cell = initial.fn.local(self._held, initial.lanes)
+        self._cell = initial.fn.cell(self._held, initial.lanes)
         self.set(initial)
 
     def get(self) -> Register:
@@ -264,12 +265,14 @@ class Function:
         self.emit(tirx.DeclBuffer(buffer, data=pointer))
         return Memory(self, buffer, dtype, base)
 
-    def pointer(self, position: int, dtype: str) -> Memory:
+    def _at(self, address: Register, dtype: str) -> Memory:
         kind = PointerType(_type(dtype))
-        address = tirx.Var("p", kind)
-        word = self._word(position + 2).cast("uint64")
-        self.emit(tirx.Bind(address, Call("tirx.reinterpret", [word.expr], ret_ty=kind)))
-        return self._declare(address, dtype, word.cast("int64"))
+        pointer, word = tirx.Var("p", kind), address.cast("uint64")
+        self.emit(tirx.Bind(pointer, Call("tirx.reinterpret", [word.expr], ret_ty=kind)))
+        return self._declare(pointer, dtype, address)
+
+    def pointer(self, position: int, dtype: str) -> Memory:
+        return self._at(self._word(position + 2), dtype)
 
     def number(self, position: int, dtype: str) -> Register:
         """An int64 or float64 argument."""
@@ -277,7 +280,18 @@ class Function:
 
     def local(self, dtype: str, size: int) -> Memory:
         """Scratch on the stack of the thread that runs the task; keep the total under 1 MiB."""
-        buffer = tirx.decl_buffer((size,), dtype, "s", scope="local", data_alignment=64)
+        itemsize = tvm.DataType(dtype).itemsize
+        if size * itemsize <= _MOST_UNALIGNED_BYTES:
+            return self.cell(dtype, size)
+        # TVM aligns the stack to 16 bytes at most, and a vector across two lines loads twice.
+        room = self.cell(dtype, size + _LINE // itemsize).buffer
+        first = tirx.address_of(tirx.BufferLoad(room, [_ZERO]))
+        word = self.bind(Call("tirx.reinterpret", [first], ret_ty=_type("uint64")), "uint64", 1)
+        return self._at((word.cast("int64") + (_LINE - 1)) & -_LINE, dtype)
+
+    def cell(self, dtype: str, size: int) -> Memory:
+        """Scratch that LLVM keeps in registers, if it is only ever indexed by constants."""
+        buffer = tirx.decl_buffer((size,), dtype, "s", scope="local", data_alignment=16)
         self.emit(tirx.AllocBuffer(buffer))
         return Memory(self, buffer, dtype)
 
@@ -309,8 +323,9 @@ class Function:
         """The integer vector start, start + stride, ..."""
         if lanes == 1:
             return start
-        expr = tirx.Ramp(start.expr, tirx.IntImm(start.dtype, stride), lanes)
-        return self.bind(expr, start.dtype, lanes)
+        # TVM builds a ramp lane by lane, which only folds away when it starts at a constant.
+        steps = tirx.Ramp(tirx.IntImm(start.dtype, 0), tirx.IntImm(start.dtype, stride), lanes)
+        return start + self.bind(steps, start.dtype, lanes)
 
     def select(self, condition: Register, a: Operand, b: Operand) -> Register:
         x, y = self.align(a, b)

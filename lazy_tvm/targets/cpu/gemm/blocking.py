@@ -11,11 +11,11 @@ from lazy_tvm.targets.cpu.machine import Machine
 _LEAST_ACCUMULATORS = 9
 _TALLEST_TILE = 12
 # Long enough to hide storing the accumulators, and short enough to leave room for wide blocks.
-_SLICE_BYTES, _LONGEST_SINGLE_SLICE_BYTES = 1024, 1536
+_SLICE_BYTES = 1536
 _SHARE_OF_CACHE = 0.6
 # In multiply-adds: starting a task, and bringing in one element of an operand by each route.
 _TASK_COST = 4000
-FETCHED, COPIED, TRANSPOSED = 3, 8, 14
+FETCHED, COPIED, TRANSPOSED = 3, 12, 16
 
 
 class Sizes(NamedTuple):
@@ -49,11 +49,12 @@ def tile_height(sizes: Sizes, width: int, machine: Machine, most: int) -> int:
     )
 
 
-def slice_length(sizes: Sizes, multiple: int) -> int:
+def slice_length(sizes: Sizes, multiple: int, left_route: int) -> int:
     """How much of the depth one pass covers. No slice is shorter than `multiple`."""
-    if sizes.depth * sizes.itemsize <= _LONGEST_SINGLE_SLICE_BYTES:
+    wanted = _SLICE_BYTES if left_route == FETCHED else _SLICE_BYTES // 3
+    if sizes.depth * sizes.itemsize <= 1.5 * wanted:
         return sizes.depth
-    count = math.ceil(sizes.depth * sizes.itemsize / _SLICE_BYTES)
+    count = math.ceil(sizes.depth * sizes.itemsize / wanted)
     length = math.ceil(sizes.depth / count / multiple) * multiple
     while 0 < sizes.depth % length < multiple:
         length += multiple

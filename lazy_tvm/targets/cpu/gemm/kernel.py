@@ -6,6 +6,7 @@ Tiles are always whole: the last one moves back over its neighbour, and panels a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -36,11 +37,11 @@ class _Gemm:
             for part in (BATCH, ROWS, COLUMNS, DEPTH)
         )
         sizes = self.sizes = Sizes(batch, rows, columns, depth, itemsize)
-        lanes = machine.vector_bytes // itemsize
+        lanes = self.native = machine.vector_bytes // itemsize
         a = self.a = Left(arguments, product, sizes, lanes)
         b = self.b = Right(arguments, product, sizes, lanes)
         height = tile_height(sizes, b.width, machine, a.most_rows)
-        length = slice_length(sizes, math.lcm(b.steps_at_once, _UNROLLED))
+        length = slice_length(sizes, math.lcm(b.steps_at_once, _UNROLLED), a.route)
         blocking = Blocking(sizes, height, b.width, length, (a.route, b.route), machine)
         a.allocate(blocking)
         b.allocate(blocking)
@@ -95,30 +96,31 @@ class _Gemm:
         place: Register,
     ) -> None:
         fn, blocking, load_b = self.fn, self.blocking, self.b.panel(block, panel)
-        zero = fn.constant(0, self.dtype, blocking.width)
-        sums = [Variable(zero) for _ in range(blocking.height)]
+        corners = itertools.product(range(blocking.height), range(0, blocking.width, self.native))
+        places = [place + (r * self.pitch + column) for r, column in corners]
+        sums = [Variable(fn.constant(0, self.dtype, self.native)) for _ in places]
 
         def multiply(steps: list[Register]) -> None:
             totals = [total.get() for total in sums]
             for k in steps:
-                vector = load_b(k)
-                totals = [fn.fma(x, vector, t) for x, t in zip(load_a(k), totals, strict=True)]
+                vectors = load_b(k)
+                pairs = ((x, vector) for x in load_a(k) for vector in vectors)
+                totals = [fn.fma(*pair, t) for pair, t in zip(pairs, totals, strict=True)]
             for total, value in zip(sums, totals, strict=True):
                 total.set(value)
 
         turns = block.steps / _UNROLLED
         if blocking.length >= _UNROLLED:
-            with fn.rolled_loop(0, turns) as turn:
+            with fn.loop(0, turns) as turn:  # a hidden step would cost registers, and then spills
                 self.prefetcher.fetch(panel * self.turns + turn)
                 multiply([turn * _UNROLLED + k for k in range(_UNROLLED)])
         if self.sizes.depth % _UNROLLED:
             with fn.rolled_loop(turns * _UNROLLED, block.steps) as k:
                 multiply([k])
-        places = [place + r * self.pitch for r in range(blocking.height)]
         if blocking.slices > 1:  # each slice is summed apart, which rounds less than one long sum
             with fn.when(block.depth > 0):
                 for at, total in zip(places, sums, strict=True):
-                    total.set(total.get() + self.scratch.load(at, blocking.width))
+                    total.set(total.get() + self.scratch.load(at, self.native))
         for at, total in zip(places, sums, strict=True):
             self.scratch.store(at, total.get())
 

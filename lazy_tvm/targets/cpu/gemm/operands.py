@@ -19,7 +19,7 @@ from lazy_tvm.targets.cpu.transpose import transpose, widened
 # Steps of the depth this far apart fall into the same few sets of the cache.
 _LEAST_COPIED_STRIDE = 1024
 # A tile whose rows have no common stride keeps a pointer to each, in a general register.
-_MOST_ROW_POINTERS = 8
+_MOST_ROW_POINTERS = 7
 
 
 class Block(NamedTuple):
@@ -193,19 +193,24 @@ class Right(_Operand):
             self._copy_columns(block)
 
     def _copy_rows(self, block: Block) -> None:
-        fn, width = self.fn, self.width
+        fn, width, lanes = self.fn, self.width, self._lanes
         whole_panels, tail = divmod(self._blocking.sizes.columns, width)
         whole = (whole_panels - block.panel).min(block.panels)
         corner = self.start(block.batch, COLUMNS, block.panel * width)
         with fn.rolled_loop(0, block.steps) as k:
             source = corner + self.along(DEPTH, block.depth + k)
             with fn.rolled_loop(0, whole) as panel:
-                vector = self.memory.load(source + panel * width, width)
-                self._copy.store(self._place(panel, k), vector)
+                for lane in range(0, width, lanes):
+                    vector = self.memory.load(source + panel * width + lane, lanes)
+                    self._copy.store(self._place(panel, k) + lane, vector)
             if tail:
                 with fn.when(whole < block.panels):
-                    vector = widened(self.memory.load(source + whole * width, tail), width)
-                    self._copy.store(self._place(whole, k), vector)
+                    for lane in range(0, width, lanes):
+                        vector = fn.constant(0, self.memory.dtype, lanes)
+                        if lane < tail:
+                            at = source + whole * width + lane
+                            vector = widened(self.memory.load(at, min(lanes, tail - lane)), lanes)
+                        self._copy.store(self._place(whole, k) + lane, vector)
 
     def _copy_columns(self, block: Block) -> None:
         fn, lanes, count = self.fn, self._lanes, self.steps_at_once
@@ -224,12 +229,20 @@ class Right(_Operand):
                 for step, vector in enumerate(transpose(runs)):
                     self._copy.store(place + step * self.width, vector)
 
-    def panel(self, block: Block, panel: Register) -> Callable[[Register], Register]:
-        """What loads, for a step of the slice, the columns of a panel."""
-        if self.route != FETCHED:
-            return lambda k: self._copy.load(self._place(panel, k), self.width)
-        first = self.start(block.batch, COLUMNS, block.panel + panel)
-        return lambda k: self.memory.load(first + self.along(DEPTH, block.depth + k), self.width)
+    def panel(self, block: Block, panel: Register) -> Callable[[Register], list[Register]]:
+        """What loads, for a step of the slice, the vectors of a panel."""
+        if self.route == FETCHED:
+            memory, step = self.memory, self.strides(DEPTH)[-1]
+            first = self.start(block.batch, COLUMNS, block.panel + panel) + block.depth * step
+        else:
+            memory, step = self._copy, self.width
+            first = panel * (self._blocking.length * step)
+
+        def load(k: Register) -> list[Register]:
+            at = first + k * step
+            return [memory.load(at + n, self._lanes) for n in range(0, self.width, self._lanes)]
+
+        return load
 
     def streams(self, tile: Register, upcoming: Block) -> list[Stream]:
         """This tile's share of the slice that comes next."""

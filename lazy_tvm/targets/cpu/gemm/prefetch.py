@@ -36,7 +36,7 @@ class Stream(NamedTuple):
 
 class Prefetcher:
     def __init__(self, fn: Function, turns: int) -> None:
-        self._fn, self._turns, self._each_turn = fn, turns, 0
+        self._fn, self._turns, self._used = fn, turns, 0
         self._size = turns * _MOST_IN_A_TURN
         self._table = fn.local("int64", self._size + _ENTRIES_AT_ONCE)
 
@@ -53,9 +53,13 @@ class Prefetcher:
                     lines = fn.ramp(address + line * LINE, _ENTRIES_AT_ONCE, LINE)
                     self._table.store(first + line, lines)
             used += count * stream.lines
-        self._each_turn, self._used = math.ceil(used / self._turns), used
+        self._used = used
 
     def fetch(self, turn: Register) -> None:
-        for k in range(self._each_turn):
-            entry = (turn * self._each_turn + k).min(self._used - 1)
-            self._fn.prefetch(self._table.load(entry))
+        """Lines are spread evenly over the turns, so one may be asked for in several."""
+        if self._used:
+            first = (turn * ((self._used << 16) // self._turns)) >> 16
+            # Always true. In the loop's own block, a prefetch makes LLVM load early and spill.
+            with self._fn.when(self._table.load(first).ne(0)):
+                for k in range(math.ceil(self._used / self._turns)):
+                    self._fn.prefetch(self._table.load(first + k))
