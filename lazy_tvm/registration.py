@@ -1,6 +1,7 @@
 """Makes "tvm" a PyTorch device."""
 
 import atexit
+import functools
 import sys
 
 import torch
@@ -20,6 +21,18 @@ def _shut_down() -> None:
         print(f"lazy_tvm: a step failed, and nothing read its results. {failure}", file=sys.stderr)
 
 
+def _print_from_host() -> None:
+    """PyTorch formats a tensor with dozens of small ops and reads, each of which would compile."""
+    format_values = torch._tensor_str._tensor_str
+
+    @functools.wraps(format_values)
+    def from_host(tensor: torch.Tensor, indent: int) -> str:
+        on_device = tensor.device.type == "tvm"
+        return format_values(tensor.detach().cpu() if on_device else tensor, indent)
+
+    torch._tensor_str._tensor_str = from_host
+
+
 def register() -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken not in ("privateuseone", "tvm"):
@@ -30,6 +43,8 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend("tvm")
     torch._register_device_module("tvm", device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype("tvm", torch.get_autocast_dtype("cpu"))
+    _print_from_host()
     _C.on_failure(steps.forget_lost_state)
     register_optimizer_step_pre_hook(steps.note_optimizer)
     register_optimizer_step_post_hook(steps.cut_unmarked_loop)

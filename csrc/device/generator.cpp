@@ -3,7 +3,6 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 
-#include <bit>
 #include <cstring>
 
 #include "device/slot.h"
@@ -11,17 +10,24 @@
 namespace lazy_tvm {
 namespace {
 
+// As on CUDA, whose offsets are multiples of four.
+constexpr uint64_t kOffsetOfADraw = 4;
+
+struct State {
+  uint64_t seed, offset;
+};
+
 class Generator final : public c10::GeneratorImpl {
  public:
-  explicit Generator(Draws state)
+  explicit Generator(State state)
       : GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)), state_(state) {}
 
   static c10::DeviceType device_type() { return kDevice.type(); }
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_.seed; }
-  void set_offset(uint64_t offset) override { state_.counter = offset; }
-  uint64_t get_offset() const override { return state_.counter; }
+  void set_offset(uint64_t offset) override { state_.offset = offset; }
+  uint64_t get_offset() const override { return state_.offset; }
 
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
@@ -30,65 +36,55 @@ class Generator final : public c10::GeneratorImpl {
 
   // Sixteen bytes, laid out as CUDA's, which DTensor relies on.
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(Draws)}, c10::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(Draws));
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, c10::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
     return bytes.getIntrusivePtr();
   }
 
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
-    TORCH_CHECK(state.numel() == sizeof(Draws), "The RNG state of the \"tvm\" device is ",
-                sizeof(Draws), " bytes, but this one has ", state.numel());
-    std::memcpy(&state_, state.data(), sizeof(Draws));
+    TORCH_CHECK(state.numel() == sizeof(State), "The RNG state of the \"tvm\" device is ",
+                sizeof(State), " bytes, but this one has ", state.numel());
+    std::memcpy(&state_, state.data(), sizeof(State));
   }
 
  private:
   Generator* clone_impl() const override { return new Generator(state_); }
 
-  Draws state_;
+  State state_;
 };
 
 }  // namespace
 
 at::Generator new_generator() {
-  return at::make_generator<Generator>(Draws{c10::default_rng_seed_val, 0});
+  return at::make_generator<Generator>(State{c10::default_rng_seed_val, 0});
 }
 
 const at::Generator& default_generator() {
   static const auto& generator = *new at::Generator(
-      at::make_generator<Generator>(Draws{c10::detail::getNonDeterministicRandom(), 0}));
+      at::make_generator<Generator>(State{c10::detail::getNonDeterministicRandom(), 0}));
   return generator;
 }
 
-Draws reserve_draws(const std::optional<at::Generator>& generator, uint64_t count) {
+uint64_t next_key(const std::optional<at::Generator>& generator) {
   auto* state = at::get_generator_or_default<Generator>(generator, default_generator());
   std::lock_guard lock(state->mutex_);
-  const Draws draws{state->current_seed(), state->get_offset()};
-  state->set_offset(draws.counter + count);
-  return draws;
+  const uint64_t offset = state->get_offset();
+  state->set_offset(offset + kOffsetOfADraw);
+  return random_bits(state->current_seed(), offset);
 }
 
 at::Generator host_generator(const std::optional<at::Generator>& generator) {
-  const auto [seed, counter] = reserve_draws(generator, 1);
-  return at::detail::createCPUGenerator(random_bits(seed, counter));
-}
-
-uint64_t random_bits(uint64_t seed, uint64_t counter) {
-  constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
-  const uint32_t low = seed, high = seed >> 32;
-  const uint32_t keys[] = {low, high, low ^ high ^ 0x1BD11BDA};
-  uint32_t a = static_cast<uint32_t>(counter) + keys[0];
-  uint32_t b = static_cast<uint32_t>(counter >> 32) + keys[1];
-  for (uint32_t round = 0; round < 20; ++round) {
-    a += b;
-    b = std::rotl(b, kRotations[round % 8]) ^ a;
-    if (round % 4 == 3) {
-      const uint32_t injection = round / 4 + 1;
-      a += keys[injection % 3];
-      b += keys[(injection + 1) % 3] + injection;
-    }
-  }
-  return uint64_t{b} << 32 | a;
+  const uint64_t key = next_key(generator);
+  at::Generator host = at::detail::createCPUGenerator(key);
+  // Seeding keeps only 32 bits of the key, which a long run would meet again.
+  auto* twister = host.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine = twister->engine();
+  at::mt19937_data_pod data = engine.data();
+  for (size_t i = 0; i < data.state_.size(); ++i) data.state_[i] = random_bits(key, i);
+  engine.set_data(data);
+  twister->set_engine(engine);
+  return host;
 }
 
 }  // namespace lazy_tvm

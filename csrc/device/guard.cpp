@@ -2,6 +2,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "device/storage.h"
+#include "record/shapes.h"
 #include "runtime/queue.h"
 
 namespace lazy_tvm {
@@ -30,12 +31,32 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return kDevice;
   }
 
-  c10::Stream getStream(c10::Device) const override { return stream(current_stream); }
-  c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(++last_stream); }
+  // The dtypes that kernels handle. The others can be stored, and their ops fall back.
+  c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
+    check_device(device);
+    c10::DeviceCapability capability;
+    capability.capability_data.capability_bits = 0;
+    for (int dtype = 0; dtype < c10::NumScalarTypes; ++dtype) {
+      const uint64_t compiled = is_compilable(static_cast<c10::ScalarType>(dtype));
+      capability.capability_data.capability_bits |= compiled << dtype;
+    }
+    return capability;
+  }
 
-  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override {
+  c10::Stream getStream(c10::Device device) const override {
+    check_device(device);
+    return stream(current_stream);
+  }
+
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
+
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    check_device(device);
     return stream(++last_stream);
+  }
+
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+    return getNewStream(device, 0);
   }
 
   c10::Stream exchangeStream(c10::Stream next) const override {
@@ -47,7 +68,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
 
   void synchronizeStream(const c10::Stream&) const override { queue().synchronize("synchronize"); }
-  void synchronizeDevice(c10::DeviceIndex) const override { queue().synchronize("synchronize"); }
+
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    check_device({kDevice.type(), index});
+    queue().synchronize("synchronize");
+  }
 
   // Only an event that keeps time has to cut the graph.
   void record(void** handle, const c10::Stream&, c10::DeviceIndex,

@@ -1,4 +1,5 @@
 // What PyTorch asks of an accelerator: generators, pinned memory and resizing.
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -13,7 +14,7 @@ namespace lazy_tvm {
 namespace {
 
 // Ordinary host memory that remembers being asked for as pinned.
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   static PinnedAllocator& only() {
     static auto& allocator = *new PinnedAllocator;
@@ -32,6 +33,13 @@ class PinnedAllocator final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
+
+  // Copies finish within their calls, and nothing is cached or counted.
+  bool record_event(void* pointer, void*, c10::Stream) override { return owns(pointer); }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 
   bool owns(const void* pointer) {
     if (in_bad_fork()) return false;
@@ -80,7 +88,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
-const bool registered = (at::RegisterPrivateUse1HooksInterface(new Hooks), true);
+const bool registered =
+    (at::RegisterPrivateUse1HooksInterface(new Hooks),
+     at::setHostAllocator(c10::DeviceType::PrivateUse1, &PinnedAllocator::only()), true);
 
 }  // namespace
 }  // namespace lazy_tvm

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
 #include <ATen/native/ResizeCommon.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -49,7 +50,8 @@ class Allocator final : public c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr&, c10::Stream) override {}  // all streams run in order
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    check_device({kDevice.type(), index});
     const MemoryFigures figures = memory_figures();
     c10::CachingDeviceAllocator::DeviceStats stats;
     for (auto* used : {&stats.allocated_bytes[0], &stats.active_bytes[0]}) {
@@ -87,6 +89,16 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<c10::Device> device, std::optional<bool> pinned) {
   check_options(device, pinned);
   return new_tensor(sizes, strides, c10::dtype_or_default(dtype));
+}
+
+// Forward-mode autograd's tangent of a constant, which has no storage.
+at::Tensor zero_tensor(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
+                       std::optional<c10::Layout>, std::optional<c10::Device> device,
+                       std::optional<bool> pinned) {
+  check_options(device, pinned);
+  static auto& nothing = *new at::native::ZeroTensorAllocator(kDevice);
+  return at::detail::empty_generic(sizes, &nothing, kKeys.add(c10::DispatchKey::ZeroTensor),
+                                   c10::dtype_or_default(dtype), std::nullopt);
 }
 
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
@@ -171,6 +183,7 @@ void restride(const at::Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("empty.memory_format", TORCH_FN(empty));
   m.impl("empty_strided", TORCH_FN(empty_strided));
+  m.impl("_efficientzerotensor", TORCH_FN(zero_tensor));
   m.impl("resize_", TORCH_FN(resize_));
   m.impl("set_", TORCH_FN(set_nothing_));
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage_));

@@ -36,12 +36,14 @@ Operator::Operator(const c10::OperatorHandle& handle) : handle(handle) {
   });
   // These update running statistics without their schemas saying so.
   const bool hides_writes = name == "aten.native_batch_norm";
+  // Declared as int or float, yet free: see _FREE_ARGUMENTS in lazy_tvm/graph/tape.py.
+  static const std::set<std::string> scheduled = {"lr",       "beta1",        "beta2",
+                                                  "momentum", "weight_decay", "seed"};
   for (const c10::Argument& argument : schema.arguments()) {
     const bool written =
         is_written(argument) || (hides_writes && argument.name().starts_with("running_"));
     const bool shapeless = (!factory && holds(argument.type(), c10::TypeKind::NumberType)) ||
-                           argument.name() == "lr" || argument.name() == "seed" ||
-                           argument.name() == "counter";
+                           scheduled.contains(argument.name());
     arguments.push_back({written, shapeless});
     writes |= written;
   }

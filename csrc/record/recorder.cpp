@@ -75,6 +75,9 @@ class Recorder final : public c10::OperatorKernel {
 
 void check_devices(const Operator& op, c10::IValue* arguments) {
   for (size_t i = 0; i < op.arguments.size(); ++i) {
+    if (arguments[i].isDevice() && arguments[i].toDevice().is_privateuseone()) {
+      check_device(arguments[i].toDevice());
+    }
     if (op.takes_host_indices && arguments[i].isList()) {
       arguments[i] = map_tensors(arguments[i], [](const at::Tensor& index) {
         return index.is_cpu() ? index.to(kDevice) : index;

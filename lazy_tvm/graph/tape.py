@@ -30,7 +30,7 @@ _MEMORY_FORMATS = [
 # Scalars are free, but for these, which choose what is computed.
 _PINNED_SCALARS = frozenset({"exponent", "ord", "correction"})
 # Arguments declared as int or float are pinned, but for these, which change from step to step.
-_FREE_ARGUMENTS = frozenset({"lr", "seed", "counter"})
+_FREE_ARGUMENTS = frozenset({"lr", "beta1", "beta2", "momentum", "weight_decay", "seed"})
 
 
 @dataclass(eq=False)

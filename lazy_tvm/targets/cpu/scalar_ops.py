@@ -122,11 +122,11 @@ def _logaddexp(a: Register, b: Register) -> Register:
 
 
 def _random_bits(seed: Register, counter: Register) -> Register:
-    """Threefry-2x32-20, as in csrc/device/generator.cpp."""
+    """Threefry-2x32-13, as in csrc/device/generator.h."""
     low, high = seed.cast("uint32"), (seed >> 32).cast("uint32")
     keys = [low, high, low ^ high ^ 0x1BD11BDA]
     a, b = _add(counter.cast("uint32"), low), _add((counter >> 32).cast("uint32"), high)
-    for step in range(20):
+    for step in range(13):
         rotation = (13, 15, 26, 6, 17, 29, 16, 24)[step % 8]
         a = _add(a, b)
         b = ((b << rotation) | (b >> (32 - rotation))) ^ a
