@@ -210,7 +210,7 @@ def contract(a: Value, b: Value, batch: int = 0, depth: int = 1) -> Value:
     shape = (*a.shape[: a.rank - depth], b.shape[-1])
     rows, columns = math.prod(shape[batch:-1]), shape[-1]
     length = math.prod(a.shape[a.rank - depth :])
-    if a.dtype.is_floating_point and rows > 1 and columns > 2 and length > 2 and 0 not in shape:
+    if a.dtype.is_floating_point and rows > 1 and columns > 1 and length > 2 and 0 not in shape:
         if pieces := _depth_pieces(a, depth, math.prod(shape)):
             left = _cut(a, a.rank - depth, pieces).movedim(a.rank - depth, 0)
             right = _cut(b, batch, pieces).movedim(batch, 0)

@@ -67,6 +67,8 @@ class Storage:
     def write(self, view: View, value: Value) -> None:
         if 0 in view.sizes:
             return
+        if value.op == "view" and value is self.read(view):  # as `x[1:] += y` ends by doing
+            return
         own = self._contents.dtype
         if view.dtype.itemsize > own.itemsize:
             narrow, wide = view.in_pieces(own), INTEGER_OF_SIZE[view.dtype.itemsize]
@@ -84,6 +86,7 @@ class Storage:
             and (box := self._as_box(view, stored))
         ):
             self._contents = overlay(self._contents, *box)
+            distinct = False  # reading the value back would keep it in memory beside the whole
         else:
             self._contents = scatter(
                 self._contents, stored, lambda i, _: self._position(view, i), unique=distinct

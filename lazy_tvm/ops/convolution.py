@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lazy_tvm.graph.index import Index
-from lazy_tvm.graph.primitives import contract, pad, reduce, scatter, stored
+from lazy_tvm.graph.primitives import contract, copy_of, pad, reduce, scatter, stored
 from lazy_tvm.graph.value import Shape, Value, constant
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.registry import aten, lowers
 
 # Positions a multiple of this many channels apart would share cache sets, so a gap is left.
 _CLASHING_CHANNELS, _SPARE_CHANNELS = 512, 16
+# A depthwise window up to this size becomes pointwise ops, which fuse with what follows.
+_MOST_UNROLLED_TAPS = 25
 
 
 @dataclass(frozen=True)
@@ -82,8 +85,27 @@ def _windows(x: Value, at: _Geometry, reverse: bool = False) -> Value:
     return grouped.reindex(shape, position)
 
 
+def _groups_last(filters: Value) -> Value:
+    """Stored as depthwise kernels want them, whose vectors run along the groups."""
+    return copy_of(filters.movedim(0, -1), packed=True).movedim(-1, 0)
+
+
+def _apply(windows: Value, filters: Value, at: _Geometry) -> Value:
+    depthwise = at.groups > 1 and filters.shape[-2:] == (1, 1)
+    if depthwise:
+        filters = _groups_last(filters)
+    if not depthwise or math.prod(at.kernel) > _MOST_UNROLLED_TAPS:
+        return _from_groups(contract(windows, filters, 1, at.rank + 1))
+    shape, total = (*windows.shape[: 2 + at.rank], 1), constant(0, windows.dtype)
+    for tap in itertools.product(*map(range, at.kernel)):
+        element = windows.reindex(shape, lambda i, tap=tap: [*i[:-1], *tap, 0])  # type: ignore[misc]
+        weight = filters.reindex(shape, lambda i, tap=tap: [i[0], *tap, 0, 0])  # type: ignore[misc]
+        total = element.apply("fma", weight, total)
+    return _from_groups(total)
+
+
 def _forward(x: Value, weight: Value, at: _Geometry) -> Value:
-    return _from_groups(contract(_windows(x, at), _filters(weight, at.groups), 1, at.rank + 1))
+    return _apply(_windows(x, at), _filters(weight, at.groups), at)
 
 
 def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
@@ -95,10 +117,11 @@ def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
         back = _Geometry(
             at.outputs, at.inputs, at.kernel, at.stride, tuple(reach), at.dilation, at.groups
         )
-        windows = _windows(grad, back, reverse=True)
-        return _from_groups(contract(windows, filters.movedim(-1, -2), 1, rank + 1))
+        return _apply(_windows(grad, back, reverse=True), filters.movedim(-1, -2), back)
     # With a stride most taps would meet only gaps, so each window's share is computed and added in.
     batch, channels = grad.shape[0], weight.shape[1]
+    if at.groups > 1 and filters.shape[-2:] == (1, 1):
+        filters = _groups_last(filters)
     columns = filters.movedim(-1, 1)
     columns = columns.reshape(
         [*columns.shape[:2], columns.numel // (at.groups * filters.shape[-1])]
@@ -117,7 +140,7 @@ def _input_gradient(grad: Value, weight: Value, at: _Geometry) -> Value:
 
 def _weight_gradient(x: Value, grad: Value, at: _Geometry) -> Value:
     windows, rank = _windows(x, at), at.rank
-    if grad.numel <= grad.shape[1] ** 2 // at.groups:
+    if 0 < grad.numel <= grad.shape[1] ** 2 // at.groups:
         # With so few positions, gathering the windows costs less than transposing the result.
         columns = windows.movedim(-1, 2 + rank)
         columns = columns.reshape(

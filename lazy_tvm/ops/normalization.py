@@ -1,10 +1,11 @@
-"""Layer norm and batch norm. Variances are taken about the mean, in a second pass."""
+"""Layer, batch and group norm. Variances are taken about the mean, in a second pass."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from lazy_tvm.graph.primitives import reduce
+from lazy_tvm.graph.primitives import copy_of, reduce
 from lazy_tvm.graph.value import Value, constant
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.reduction import count_of
@@ -128,3 +129,80 @@ def batch_norm_backward(
     kept = grad - of_bias / count - centred * (of_weight * scale / count) if training else grad
     of_input = kept * _affine(scale, _per_channel(grad, weight), None)
     return of_input.cast(x.dtype), of_weight.reshape(channels), of_bias.reshape(channels)
+
+
+class _Groups:
+    """Sums over each group go by way of its channels, which keeps vectors long in any layout."""
+
+    def __init__(self, x: Value, groups: int) -> None:
+        self._x, self._groups = x, groups
+        self._count = math.prod(x.shape[1:]) // groups
+        self._channels_last = x.rank > 2 and x.strides[1] < max(x.strides[2:])
+
+    def channel_sums(self, x: Value) -> Value:
+        return reduce(x, "add", range(2, x.rank))
+
+    def mean_of_sums(self, sums: Value) -> Value:
+        batch, channels = sums.shape
+        grouped = sums.reshape([batch, self._groups, channels // self._groups])
+        return reduce(grouped, "add", [2]) / self._count
+
+    def mean(self, x: Value) -> Value:
+        if self._channels_last:
+            return self.mean_of_sums(self.channel_sums(x))
+        return reduce(x.reshape([x.shape[0], self._groups, self._count]), "add", [2]) / self._count
+
+    def by_channel(self, x: Value) -> Value:
+        batch, channels, *_ = self._x.shape
+        each = channels // self._groups
+        return x.reindex((batch, channels), lambda i: [i[0], i[1] // each])
+
+    def spread(self, x: Value) -> Value:
+        """From [batch, groups] to what broadcasts against the input."""
+        x = copy_of(self.by_channel(x)) if self._channels_last else self.by_channel(x)
+        return x.reshape([*x.shape, *[1] * (self._x.rank - 2)])
+
+
+@lowers(aten.native_group_norm.default)
+def group_norm(
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    batch: int,
+    channels: int,
+    positions: int,
+    count: int,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    wide = widen(x)
+    groups = _Groups(wide, count)
+    mean = groups.mean(wide)
+    centred = wide - groups.spread(mean)
+    scale = _inverse_deviation(groups.mean(centred * centred), eps)
+    factor = _affine(groups.spread(scale), _per_channel(wide, weight), None)
+    return _affine(centred, factor, _per_channel(wide, bias)).cast(x.dtype), mean, scale
+
+
+@lowers(aten.native_group_norm_backward.default)
+def group_norm_backward(
+    grad: Value,
+    x: Value,
+    mean: Value,
+    scale: Value,
+    weight: Value | None,
+    batch: int,
+    channels: int,
+    positions: int,
+    count: int,
+    wanted: Sequence[bool],
+) -> tuple[Value, Value, Value]:
+    grad, wide = widen(grad).reshape(x.shape), widen(x)
+    groups, scale = _Groups(wide, count), scale.cast(grad.dtype)
+    centred = wide - groups.spread(mean.cast(grad.dtype))
+    plain, against = groups.channel_sums(grad), groups.channel_sums(centred * grad)
+    shift = groups.mean_of_sums(_affine(plain, weight, None)) * scale
+    slope = groups.mean_of_sums(_affine(against, weight, None)) * scale * scale * scale
+    factor = _affine(groups.spread(scale), _per_channel(wide, weight), None)
+    of_input = -(centred * groups.spread(slope)) + grad * factor - groups.spread(shift)
+    of_weight = reduce(against * groups.by_channel(scale), "add", [0])
+    return of_input.cast(x.dtype), of_weight, reduce(plain, "add", [0])

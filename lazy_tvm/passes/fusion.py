@@ -137,7 +137,8 @@ def _try_join(group: Group, stage: Stage, shared: Buffer | None = None) -> bool:
                     return False
                 member.phase = max(member.phase, other.phase)
             if buffer is shared and other.stage.kind != "contract":
-                mine = (index for read, index in stage.reads if read is shared)
+                mine = [index for read, index in stage.reads if read is shared]
+                worthwhile |= theirs in mine and stage.loops == other.stage.loops
                 worthwhile = worthwhile or any(same_place(i, other, theirs) for i in mine)
     if not worthwhile:
         return False

@@ -10,6 +10,8 @@ _INLINABLE = frozenset({"pointwise", "gather", "const", "number", "index", "with
 _READS_MEMORY = frozenset({"contract", "attention", "call", "check"})
 # Recomputing up to this much beats a round trip through memory.
 _CHEAP = 4
+# An array that this many nodes use is likely to be read by any kernel near it, as in a stencil.
+_MANY_USERS = 5
 _COSTS = {"div": 3, "mod": 10, "sqrt": 4, "random_bits": 80, "bitcast": 0}
 _MATH_COST = 15
 # Bounds on one loop body, for LLVM's time and for the recursion that builds it.
@@ -43,8 +45,9 @@ def _cheap_nodes(order: Sequence[Value], stored: Collection[Value]) -> set[Value
     cheap: set[Value] = set()
     costs: dict[Value, tuple[int, int]] = {}
     for value in order:
+        in_memory = (0, int(users[value] < _MANY_USERS))
         if value in stored:
-            costs[value] = (0, 1)
+            costs[value] = in_memory
             continue
         work = cost_of(value.attr) if value.op == "pointwise" else 3 * (value.op == "gather")
         reads = 0
@@ -60,7 +63,7 @@ def _cheap_nodes(order: Sequence[Value], stored: Collection[Value]) -> set[Value
         if scalar:
             work = 0  # the same for every element, so computed outside the loop
         elif value not in cheap and users[value] > 1:
-            work, reads = 0, 1
+            work, reads = in_memory
         costs[value] = (work, reads)
     return cheap
 

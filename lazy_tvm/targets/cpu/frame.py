@@ -13,6 +13,9 @@ from lazy_tvm.targets.cpu import scalar_ops
 from lazy_tvm.targets.cpu.scalar_ops import memory_type, register_type
 from lazy_tvm.targets.cpu.tir import Function, Memory, Register
 
+# The processor's own prefetcher stops at the end of each page, so large arrays get help.
+_LEAST_STREAMED_BYTES, _AHEAD = 1 << 20, 4096
+
 
 class Arguments:
     """Pointers come first, then numbers."""
@@ -38,10 +41,12 @@ class Frame:
         vector: int | None = None,
         lanes: int = 1,
         member: Callable[[int, Frame], Register] | None = None,
+        prefetches: bool = False,
     ) -> None:
         self.fn, self.lanes = arguments.fn, lanes
         self.members: dict[int, Register] = {}
         self._arguments, self._positions, self._member = arguments, positions, member
+        self._streamed: set[Memory] | None = set() if prefetches else None
         self._vector = vector if lanes > 1 else None
         self._values: dict[Expression, Register] = {}
         self._atoms: dict[Atom, Register] = {}
@@ -80,6 +85,11 @@ class Frame:
 
     def load(self, memory: Memory, index: Index, dtype: torch.dtype) -> Register:
         start, stride = self._address(index)
+        large = (index.high - index.low) * dtype.itemsize >= _LEAST_STREAMED_BYTES
+        if stride == 1 and large and self._streamed is not None and memory not in self._streamed:
+            self._streamed.add(memory)
+            for line in range(0, self.lanes * dtype.itemsize, 64):
+                self.fn.prefetch(memory.address(start) + (_AHEAD + line))
         loaded = memory.load(start, self.lanes, stride) if stride else memory.load(start)
         return loaded.cast(register_type(dtype))
 

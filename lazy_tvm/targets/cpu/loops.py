@@ -180,7 +180,7 @@ class _Loops:
             at, count = self._in_scratch(maker, region, positions, lanes, column)
             return self.scratch[place].load(at, count).cast(register_type(maker.dtype))
 
-        return Frame(self.arguments, positions, len(self.extents) - 1, lanes, member)
+        return Frame(self.arguments, positions, len(self.extents) - 1, lanes, member, True)
 
     def _in_scratch(
         self,
