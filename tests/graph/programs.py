@@ -2,7 +2,7 @@
 
     programs.py [--first SEED] [--count N]
 
-A program is Python source, one statement a line. It is run once for each variant: `pick` gives each
+A program is Python source, a statement or two a line. It is run once for each variant: `pick` gives each
 variant its own scalars and offsets, so that later runs meet the plans of the first. In the last
 variant `risky` gives a bad index. Floats hold small whole numbers, so every comparison is exact.
 """
@@ -45,6 +45,14 @@ def apart(source, target):
     return source.clone() if shared and torch.isin(places(source), places(target)).any() else source
 
 
+def through(function, which, *operands):
+    """The result of `function`, or its gradient by one of the operands."""
+    if which is None:
+        return function(*operands)
+    result = function(*operands[:which], operands[which].requires_grad_(), *operands[which + 1 :])
+    return torch.autograd.grad(result, operands[which], result.detach() % 3 - 1)[0]
+
+
 class Run:
     def __init__(self, device, variant):
         self.reads, self.names = [], {}
@@ -72,6 +80,7 @@ class Run:
             "read": lambda x: self.reads.append(x.to("cpu", copy=True)),
             "writable": writable,
             "apart": apart,
+            "through": through,
         }
 
     def execute(self, lines):
@@ -136,6 +145,13 @@ class Writer:
         self.tensors, self.count = {}, 0
         self.large = self.random.random() < 0.1
         self.dtype = self.one(*DTYPES)
+        # Each program has a taste of its own. With one size, everything fits and fuses.
+        self.sizes = self.one(SIZES, [self.one(5, 6, 20)], self.random.sample(SIZES, 3))
+        self.rank = self.one(None, None, 2, 2, 3)
+        usual = {self.view: 20, self.pointwise: 14, self.reduction: 9, self.movement: 9}
+        usual |= {self.write: 30, self.exchange: 4, self.layer: 4}
+        usual |= {"del": 10, "read": 1, "step": 2, "source": 3}
+        self.kinds = {kind: n * self.one(0.1, 1, 1, 3) for kind, n in usual.items()}
 
     def one(self, *choices):
         return self.random.choice(choices)
@@ -198,7 +214,7 @@ class Writer:
         return self.random.sample([*shape, count], len(shape) + 1)
 
     def source(self):
-        shape = [self.one(*SIZES) for _ in range(self.one(1, 2, 2, 2, 3, 3))]
+        shape = [self.one(*self.sizes) for _ in range(self.rank or self.one(1, 2, 2, 3, 3))]
         if self.large:
             shape = list(self.one(*LARGE_SHAPES))
         dtype = f"torch.{self.dtype if self.random.random() < 0.75 else self.one(*DTYPES)}"
@@ -265,7 +281,7 @@ class Writer:
 
         d = self.dim(x)
         n, other = x.shape[d], list(x.shape)
-        other[d] = self.one(*SIZES)
+        other[d] = self.one(*self.sizes)
         return self.one(
             lambda: f"{v}.flip({d})",
             lambda: f"{v}.roll({self.one(1, -2, 5)}, {d})",
@@ -277,8 +293,8 @@ class Writer:
             lambda: f"{v}.index_select({d}, risky({n}))",
             lambda: f"{v}.gather({d}, indices({other}, {n}))",
             lambda: f"{v}.sort({d}).values",
-            lambda: f"{v} @ {self.operand([x.shape[-1], self.one(*SIZES)], x.dtype)}",
-            lambda: f"{self.operand([self.one(*SIZES), x.shape[-2]], x.dtype)} @ {v}",
+            lambda: f"{v} @ {self.operand([x.shape[-1], self.one(*self.sizes)], x.dtype)}",
+            lambda: f"{self.operand([self.one(*self.sizes), x.shape[-2]], x.dtype)} @ {v}",
         )()
 
     def write(self, v, x):
@@ -308,12 +324,45 @@ class Writer:
             lambda: f"{target}.masked_fill_({read()} > 0, {self.scalar(x)})",
             lambda: f"torch.sub({read()}, {read()}, out={target})",
             lambda: f"{target}.{scattered()}",
+            lambda: self.write_part(v, x),
+            lambda: self.write_part(v, x),
         )()
 
+    def write_part(self, v, x):
+        d = self.dim(x)
+        length = self.random.randint(1, x.shape[d])
+        to, source = (
+            f"{v}.narrow({d}, {self.offset(x.shape[d] - length)}, {length})" for _ in "ab"
+        )
+        other = self.operand([*x.shape[:d], length, *x.shape[d + 1 :]], x.dtype)
+        value = self.one(f"{source}.clone()", f"{source} - {other}", f"{other}.clone()")
+        return f"writable({to}).{self.one('copy_', 'add_')}({value})"
+
+    def exchange(self, v, x):
+        """Two updates in place, each of which needs what the other overwrites."""
+        w = self.name(lambda other: other.shape == x.shape)
+        first, second = (f"{self.operand(x.shape)} - {name}" for name in (w, v))
+        return f"for x, y in (({v}, {first}), ({w}, {second})): writable(x).copy_(y)\ndel x, y"
+
+    def layer(self, v, x):
+        """A layer's result or one of its gradients, between whatever it can fuse with."""
+        groups, outputs, size = self.one(1, 1, 2), self.one(1, 2, 3, 9), self.one(1, 2, 3)
+        image = [self.one(1, 2), groups * self.one(1, 3, 4), self.one(3, 6), self.one(4, 9)]
+        weight = [groups * outputs, image[1] // groups, size, size]
+        stride, padding = self.one(1, 2), self.one(0, 1)
+        function, *shapes = self.one(
+            (f"F.conv2d(a, b, None, {stride}, {padding}, 1, {groups})", image, weight),
+            (f"F.max_pool2d(a, 3, {stride}, {padding})", image),
+            ("F.linear(a, b).relu()", x.shape, [self.one(*self.sizes), x.shape[-1]]),
+            ("F.linear(a, b, b[:, 0])", x.shape, [self.one(*self.sizes), x.shape[-1]]),
+            ("a @ b.mT", x.shape, x.shape),
+        )
+        operands = ", ".join(f"{self.operand(shape, torch.float32)} % 3 - 1" for shape in shapes)
+        which = self.one(None, *range(len(shapes)))
+        return f"through(lambda a, b=None: {function}, {which}, {operands})"
+
     def line(self):
-        kinds = {self.view: 22, self.pointwise: 16, self.reduction: 9, self.movement: 11}
-        kinds |= {self.write: 27, "del": 12, "read": 1, "step": 2, "source": 3}
-        (kind,) = self.random.choices(list(kinds), list(kinds.values()))
+        (kind,) = self.random.choices(list(self.kinds), list(self.kinds.values()))
         self.count += 1
         if kind == "source" or len(self.tensors) < 2:
             return f"t{self.count} = {self.source()}"
@@ -321,7 +370,7 @@ class Writer:
         if isinstance(kind, str):
             return {"del": f"del {v}", "read": f"read({v})", "step": "step()"}[kind]
         text = kind(v, self.tensors[v])
-        return text if kind == self.write else f"t{self.count} = {text}"
+        return text if kind in (self.write, self.exchange) else f"t{self.count} = {text}"
 
 
 def _fits(x, shape):
@@ -346,7 +395,8 @@ def write_program(seed):
                 run.execute(lines)
         writer.tensors = runs[0].names
     # Most results are dropped, as in real programs: that is what lets kernels fuse.
-    dropped = [name for name in list(writer.tensors)[:-1] if writer.random.random() < 0.5]
+    share = writer.one(0.3, 0.6, 0.9)
+    dropped = [name for name in list(writer.tensors)[2:-1] if writer.random.random() < share]
     return lines + [f"del {name}" for name in dropped]
 
 
