@@ -84,7 +84,7 @@ def _find_op(name: str) -> OpOverload:
 
 
 @functools.cache
-def _argument_kinds(op: OpOverload) -> list[str]:
+def argument_kinds(op: OpOverload) -> list[str]:
     def kind(argument: Any) -> str:
         declared = str(argument.real_type).removeprefix("Optional[").removeprefix("List[")
         declared = declared.rstrip("]")
@@ -118,7 +118,7 @@ class Tape:
         self.nodes: list[Node] = []
         while self._at < end:
             op = _find_op(op_names[self._word()])
-            arguments = [self._value(kind) for kind in _argument_kinds(op)]
+            arguments = [self._value(kind) for kind in argument_kinds(op)]
             self.nodes.append(Node(op, arguments, [self._value("") for _ in range(self._word())]))
 
     def _word(self) -> int:

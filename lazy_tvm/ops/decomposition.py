@@ -1,27 +1,31 @@
 """Runs PyTorch's decompositions on graph values.
 
 They see tensors with real strides over a `Storage`, so their views and in-place writes behave as
-they do on the device.
+they do on the device, and they see run-time numbers as symbols.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_any_only, tree_map, tree_map_only
 
 from lazy_tvm.graph.index import dense_strides
-from lazy_tvm.graph.numbers import Number
+from lazy_tvm.graph.numbers import Number, pinned
 from lazy_tvm.graph.primitives import concatenate
 from lazy_tvm.graph.storage import Storage, View
+from lazy_tvm.graph.tape import argument_kinds
 from lazy_tvm.graph.value import Value, constant
 from lazy_tvm.ops.registry import UnsupportedError, aten
+from lazy_tvm.ops.symbols import from_symbol, to_symbol
 
 _MOST_LITERAL_ELEMENTS = 16
+_SYMBOLS = (torch.SymInt, torch.SymFloat)
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 
 # Lowers one op, given its arguments in the schema's order and how to read and write its tensors.
@@ -62,7 +66,7 @@ class _Traced(torch.Tensor):
 
 def _wrap(x: Any) -> Any:
     if isinstance(x, Number):
-        return x.pin()
+        return to_symbol(x)
     if not isinstance(x, Value):
         return x
     shadow = torch.empty_strided(x.shape, dense_strides(x.shape), dtype=x.dtype, device="meta")
@@ -81,6 +85,8 @@ def _literal(tensor: torch.Tensor) -> Value:
 def _read(x: Any) -> Any:
     if isinstance(x, _Traced):
         return x.contents.read(x.place())
+    if isinstance(x, _SYMBOLS):
+        return from_symbol(x)
     if isinstance(x, complex) or (isinstance(x, torch.dtype) and x.is_complex):
         raise UnsupportedError("a decomposition used complex numbers")
     return _literal(x) if isinstance(x, torch.Tensor) else x
@@ -90,9 +96,18 @@ def _write(x: _Traced, value: Value) -> None:
     x.contents.write(x.place(), value.cast(x.dtype).expand(x.shape))
 
 
+def _pin_symbol(symbol: Any) -> float:
+    return pinned(from_symbol(symbol))
+
+
 def _in_schema_order(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Only the arguments that would be free on a tape stay so."""
     rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs[a.name] if a.name in kwargs else a.default_value for a in rest)]
+    given = [*args, *(kwargs[a.name] if a.name in kwargs else a.default_value for a in rest)]
+    return [
+        x if kind in ("free", "Tensor") else tree_map_only(_SYMBOLS, _pin_symbol, x)
+        for x, kind in zip(given, argument_kinds(op), strict=True)
+    ]
 
 
 class _Tracing(TorchDispatchMode):
@@ -138,12 +153,18 @@ def decompose(
     invoke: Invoke,
     can_lower: Callable[[OpOverload], bool],
 ) -> Any:
-    args, kwargs = tree_map(_wrap, (args, kwargs))
-    try:
-        with _Tracing(invoke, can_lower):
-            results = function(*args, **kwargs)
-    except UnsupportedError:
-        raise
-    except Exception as error:  # eager accepted these arguments, so the decomposition is at fault
-        raise UnsupportedError(f"its decomposition raised {error!r}") from error
-    return tree_map(_read, results)
+    def trace(arguments: Any) -> Any:
+        args, kwargs = tree_map(_wrap, arguments)
+        try:
+            with _Tracing(invoke, can_lower):
+                results = function(*args, **kwargs)
+        except UnsupportedError:
+            raise
+        except Exception as error:  # eager took these arguments, so the decomposition is at fault
+            raise UnsupportedError(f"its decomposition raised {error!r}") from error
+        return tree_map(_read, results)
+
+    if tree_any_only(Number, lambda _: True, (args, kwargs)):
+        with contextlib.suppress(UnsupportedError):  # it may need to know its numbers
+            return trace((args, kwargs))
+    return trace(tree_map_only(Number, Number.pin, (args, kwargs)))
