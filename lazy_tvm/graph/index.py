@@ -6,6 +6,7 @@ whenever it can: what is left as a division or a remainder costs a gather in the
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -212,6 +213,7 @@ def _substitute(atom: Atom, replace: Callable[[Leaf], Index]) -> Index:
     return inner // atom.divisor if isinstance(atom, Quotient) else inner % atom.divisor
 
 
+@functools.lru_cache(maxsize=4096)
 def axis(id: int, extent: int) -> Index:
     return _lone(Axis(id, extent))
 
@@ -267,6 +269,13 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
 
 def unflatten(flat: Index, shape: Sequence[int], strides: Sequence[int]) -> list[Index]:
     """The position, in a dense array, of the element at `flat`."""
+    # Gathered indices of different graphs can be spelled alike, so they are not remembered.
+    known = all(isinstance(leaf, Axis) for leaf in flat.leaves())
+    return list((_unflatten if known else _unflatten.__wrapped__)(flat, (*shape,), (*strides,)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _unflatten(flat: Index, shape: tuple[int, ...], strides: tuple[int, ...]) -> list[Index]:
     return [
         flat // stride % size if size > 1 else Index()
         for size, stride in zip(shape, strides, strict=True)

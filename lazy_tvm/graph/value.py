@@ -237,6 +237,8 @@ class Value:
         return self.permute(order)
 
     def reshape(self, shape: Sequence[int]) -> Value:
+        if tuple(shape) == self.shape:
+            return self
         strides = dense_strides(self.shape)
         return self.reindex(
             shape, lambda i: unflatten(dot(i, dense_strides(shape)), self.shape, strides)
