@@ -59,7 +59,5 @@ class Prefetcher:
         """Lines are spread evenly over the turns, so one may be asked for in several."""
         if self._used:
             first = (turn * ((self._used << 16) // self._turns)) >> 16
-            # Always true. In the loop's own block, a prefetch makes LLVM load early and spill.
-            with self._fn.when(self._table.load(first).ne(0)):
-                for k in range(math.ceil(self._used / self._turns)):
-                    self._fn.prefetch(self._table.load(first + k))
+            for k in range(math.ceil(self._used / self._turns)):
+                self._fn.prefetch(self._table.load(first + k))
