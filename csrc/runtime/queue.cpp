@@ -5,6 +5,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include "record/fallback.h"
 #include "runtime/metrics.h"
@@ -140,6 +143,10 @@ void Queue::compile(Job& job, Lock& lock) {
   lock.unlock();
   try {
     plan = compiler_(miss);
+#ifdef __GLIBC__
+    // Shape trials and LLVM leave much freed heap behind, just as the plan is about to allocate.
+    if (plan) malloc_trim(0);
+#endif
   } catch (...) {
     error = std::current_exception();
   }
