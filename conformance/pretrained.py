@@ -14,6 +14,7 @@ import argparse
 import copy
 import os
 import sys
+from unittest import mock
 
 import torch
 import transformers
@@ -23,8 +24,8 @@ os.environ["LAZY_TVM_STRICT"] = "1"
 import lazy_tvm  # noqa: E402
 
 MOST_TIMES_EAGER = 4
-# An error this small passes even where eager happens to be nearly exact.
-ROUNDING = 1e-6
+# An error this small passes whatever eager has: in one number, such as a loss, it may be lucky.
+ROUNDING = 1e-5
 LEARNING_RATE = 1e-4
 SENTENCES = [
     "A lazy device writes down what it is asked to do, and does it all at the end of the step.",
@@ -88,7 +89,9 @@ def relative_error(found, exact):
 def judge(name):
     repository, loader, make_batch = MODELS[name]
     model, batch = getattr(transformers, loader).from_pretrained(repository), make_batch(repository)
-    exact = run(model, batch, "cpu", torch.float64)
+    # A language model's loss calls logits.float(), which would put eager's error in the reference.
+    with mock.patch.object(torch.Tensor, "float", torch.Tensor.double):
+        exact = run(model, batch, "cpu", torch.float64)
 
     def errors(device):
         results = run(model, batch, device, torch.float32)

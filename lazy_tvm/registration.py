@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import sys
 
 import torch
@@ -45,6 +46,8 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("tvm", torch.get_autocast_dtype("cpu"))
     _print_from_host()
+    # Transformers swaps in prebuilt kernels by default, and raises on a device that has none.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     _C.on_failure(steps.forget_lost_state)
     register_optimizer_step_pre_hook(steps.note_optimizer)
     register_optimizer_step_post_hook(steps.cut_unmarked_loop)
