@@ -99,7 +99,7 @@ def _bessel(order: int, scaled: bool, x: Value) -> Value:
     else:
         far = far * size.apply("exp")
     result = where(size <= _BESSEL_SWITCH, near, far)
-    return result.apply("copysign", x) if order else result
+    return where(x < 0, -result, result) if order else result
 
 
 for _op, _order, _scaled in (
