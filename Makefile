@@ -24,7 +24,7 @@ endif
 # Scripts run this checkout's package, even when the environment is shared with another.
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: help setup build demo test fuzz asan bench conformance pretrained lint format clean
+.PHONY: help setup build demo test fuzz asan bench conformance docs pretrained lint format clean
 .NOTPARALLEL:
 
 help:
@@ -68,10 +68,14 @@ bench: setup build ## Time the workloads beside eager and Inductor
 
 conformance: setup build ## Compare with the CPU on the scenarios and on PyTorch's OpInfo database
 	$(RUN) conformance/run_cases.py
+	$(RUN) conformance/error_inputs.py
 	$(RUN) conformance/opinfo.py $(ARGS)
 
 pretrained: setup build ## Download three pretrained models and compare them with the CPU
 	$(RUN) conformance/pretrained.py $(ARGS)
+
+docs: setup build ## Regenerate the table of each op's route
+	$(RUN) tools/op_routes.py docs/ops.md
 
 lint: setup ## Check style and types
 	$(BIN)/ruff check .

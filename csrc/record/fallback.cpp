@@ -96,6 +96,12 @@ void fall_back_boxed(const c10::OperatorHandle& handle, torch::jit::Stack* stack
   fall_back(op, *stack);
 }
 
+void refuse_boxed(const c10::OperatorHandle&, torch::jit::Stack*) { refuse_other_layouts(); }
+
+void refuse_every_op(torch::Library& library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&refuse_boxed>());
+}
+
 }  // namespace
 
 void allow_fallback(const std::string& op) {
@@ -132,5 +138,10 @@ void fall_back(const Operator& op, torch::jit::Stack& stack) {
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&fall_back_boxed>());
 }
+
+TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) { refuse_every_op(m); }
+TORCH_LIBRARY_IMPL(_, SparseCsrPrivateUse1, m) { refuse_every_op(m); }
+TORCH_LIBRARY_IMPL(_, QuantizedPrivateUse1, m) { refuse_every_op(m); }
+TORCH_LIBRARY_IMPL(_, NestedTensorPrivateUse1, m) { refuse_every_op(m); }
 
 }  // namespace lazy_tvm

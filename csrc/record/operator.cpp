@@ -64,6 +64,7 @@ Operator::Operator(const c10::OperatorHandle& handle) : handle(handle) {
   takes_host_indices = indexing.contains(name);
   may_write_overlapping = takes_host_indices || fills.contains(name) || hides_writes;
   pointwise = handle.hasTag(at::Tag::pointwise);
+  may_refuse_aliases = writes && !pointwise && !schema.returns().empty();
 }
 
 PlainDispatch::PlainDispatch()

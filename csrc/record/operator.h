@@ -29,6 +29,8 @@ struct Operator {
   // Its index tensors may be on the CPU, as on CUDA.
   bool takes_host_indices = false;
   bool pointwise = false;
+  // Eager may refuse to let this op write a tensor that it also reads.
+  bool may_refuse_aliases = false;
 };
 
 // Calls `visit` on each defined tensor in an argument or result, in order.

@@ -51,9 +51,10 @@ void prepare_writes(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
       if (op.may_write_overlapping) return;
       at::assert_no_internal_overlap(written);
       for (const c10::IValue& argument : arguments) {
-        if (argument.isTensor() && on_device(argument.toTensor())) {
-          at::assert_no_partial_overlap(written, argument.toTensor());
-        }
+        if (argument.isList() && !op.may_refuse_aliases) continue;  // foreach pairs its lists up
+        for_each_tensor(argument, [&](const at::Tensor& read) {
+          if (on_device(read)) at::assert_no_partial_overlap(written, read);
+        });
       }
     });
   }

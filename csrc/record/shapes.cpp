@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cmath>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "device/slot.h"
@@ -19,6 +20,10 @@ namespace {
 
 // Above this many elements, a trial on the CPU costs more than a Meta kernel written in Python.
 constexpr double kMostElementsTried = 1 << 22;
+// Up to this many, a doubtful call is tried in full all the same: Meta kernels check too little.
+constexpr double kMostElementsConfirmed = 1 << 28;
+// A miniature keeps sizes up to this: those of windows, and the values of enumerations.
+constexpr int64_t kLargestSizeKept = 16;
 constexpr size_t kMostRemembered = 1 << 16;
 
 // Scalars that eager might treat differently fall in different classes: it checks their signs,
@@ -78,6 +83,22 @@ void add_to_key(Hash& key, const c10::IValue& value, bool shapeless) {
   }
 }
 
+bool coincide(const at::Tensor& a, const at::Tensor& b) {
+  return b.defined() && a.is_alias_of(b) && a.storage_offset() == b.storage_offset() &&
+         a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
+void add_aliases_to_key(Hash& key, const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!op.arguments[i].written || !arguments[i].isTensor()) continue;
+    for (const c10::IValue& other : arguments) {
+      for_each_tensor(other, [&](const at::Tensor& tensor) {
+        key.add(coincide(tensor, arguments[i].toTensor()));
+      });
+    }
+  }
+}
+
 // A guess at the elements that a trial would touch. One that is too low costs one eager op.
 double elements_touched(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   double total = 0;
@@ -116,10 +137,17 @@ using StandIn = c10::function_ref<at::Tensor(const at::Tensor&)>;
 Shapes trial(const Operator& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType device,
              StandIn stand_in) {
   torch::jit::Stack stack;
-  std::vector<std::pair<at::Tensor, at::Tensor>> written;
+  std::vector<std::pair<at::Tensor, at::Tensor>> written, made;
+  const auto dummy_for = [&](const at::Tensor& tensor) {
+    if (!op.may_refuse_aliases) return stand_in(tensor);
+    for (const auto& [other, dummy] : made) {
+      if (coincide(tensor, other)) return dummy;
+    }
+    return made.emplace_back(tensor, stand_in(tensor)).second;
+  };
   for (size_t i = 0; i < arguments.size(); ++i) {
     stack.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      at::Tensor dummy = tensor.is_privateuseone() ? stand_in(tensor) : tensor;
+      at::Tensor dummy = tensor.is_privateuseone() ? dummy_for(tensor) : tensor;
       if (op.arguments[i].written) written.emplace_back(tensor, dummy);
       return dummy;
     }));
@@ -170,33 +198,48 @@ Shapes try_on_cpu(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   }
 }
 
-// What Meta kernels let through is mostly a matter of dtypes, which show on shrunken operands too.
-void check_dtypes(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (op.name == "aten.convolution") {
-    for (size_t i : {1, 2}) {
-      for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
-        const c10::ScalarType input = arguments[0].toTensor().scalar_type();
-        TORCH_CHECK(tensor.scalar_type() == input, "Input type (", input, ") and ",
-                    i == 1 ? "weight" : "bias", " type (", tensor.scalar_type(),
-                    ") should be the same");
-      });
-    }
+// What eager says against a miniature of the call, in which large sizes keep their order and so
+// their equalities. It may be the miniature's own fault.
+std::optional<std::string> try_in_miniature(const Operator& op,
+                                            c10::ArrayRef<c10::IValue> arguments) {
+  // Autograd and attention pass on what was checked before, to kernels that trust it; and a range
+  // takes its size from floats.
+  for (const char* word : {"backward", "attention", "range"}) {
+    if (op.name.find(word) != op.name.npos) return std::nullopt;
   }
-  // A list of sizes would no longer fit the operands, and not every kernel checks.
-  if (std::ranges::any_of(arguments, &c10::IValue::isIntList)) return;
-  if (op.name.ends_with("backward") || op.name.starts_with("aten.native_")) return;
-  const auto shrunken = [](const at::Tensor& like) {
-    at::DimVector sizes(like.sizes());
-    for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);
-    return at::empty(sizes, like.scalar_type()).fill_(1);
+  std::set<int64_t> large;
+  const auto shrink = [&](int64_t size) -> int64_t {
+    if (size <= kLargestSizeKept) return size;
+    const auto place = large.insert(size).first;
+    return kLargestSizeKept + 1 + std::distance(large.begin(), place);
   };
-  const auto is_size = [](const c10::IValue& value) { return value.isInt() && value.toInt() > 64; };
-  if (!op.pointwise && std::ranges::any_of(arguments, is_size)) return;
+  const auto shrink_all = [&](std::vector<int64_t> sizes) {
+    std::ranges::transform(sizes, sizes.begin(), shrink);
+    return sizes;
+  };
+  const auto miniature = [&] {
+    std::vector<c10::IValue> small = arguments.vec();
+    for (size_t i = 0; i < small.size(); ++i) {
+      if (op.arguments[i].shapeless) continue;
+      if (small[i].isInt()) {
+        small[i] = shrink(small[i].toInt());
+      } else if (small[i].isIntList()) {
+        small[i] = shrink_all(small[i].toIntVector());
+      } else {
+        small[i] = map_tensors(small[i], [&](const at::Tensor& tensor) {
+          if (!tensor.is_privateuseone()) return tensor;
+          return at::empty(shrink_all(tensor.sizes().vec()), tensor.scalar_type()).fill_(1);
+        });
+      }
+    }
+    return small;
+  };
+  miniature();  // to meet every size before any is given its place
   try {
-    trial(op, arguments, c10::kCPU, shrunken);
+    try_on_cpu(op, miniature());
+    return std::nullopt;
   } catch (const c10::Error& error) {
-    const std::string& message = error.msg();
-    if (message.find("type") != message.npos || message.find("implemented") != message.npos) throw;
+    return error.msg();
   }
 }
 
@@ -236,7 +279,14 @@ Shapes work_out(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   if (op.name == "aten._embedding_bag" || op.name == "aten._embedding_bag_forward_only") {
     return try_embedding_bag(op, arguments);
   }
-  if (elements_touched(op, arguments) <= kMostElementsTried) return try_on_cpu(op, arguments);
+  const double elements = elements_touched(op, arguments);
+  if (elements <= kMostElementsTried) return try_on_cpu(op, arguments);
+  if (const auto doubt = try_in_miniature(op, arguments)) {
+    if (elements <= kMostElementsConfirmed) return try_on_cpu(op, arguments);
+    // Dtypes are the same at any size.
+    TORCH_CHECK(doubt->find("type") == doubt->npos && doubt->find("implemented") == doubt->npos,
+                *doubt);
+  }
   Shapes shapes;
   try {
     shapes = trial(op, arguments, c10::kMeta, [](const at::Tensor& like) {
@@ -245,7 +295,6 @@ Shapes work_out(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   } catch (const std::exception&) {
     return try_on_cpu(op, arguments);  // for eager's own error, or for want of a Meta kernel
   }
-  check_dtypes(op, arguments);
   follow_convolution_layout(op, arguments, shapes);
   return shapes;
 }
@@ -264,8 +313,14 @@ bool is_compilable(c10::ScalarType dtype) {
 }
 
 void check_dense(const at::Tensor& tensor) {
+  if (tensor.layout() != c10::kStrided || tensor.is_quantized() || tensor.is_nested()) {
+    refuse_other_layouts();
+  }
+}
+
+void refuse_other_layouts() {
   TORCH_CHECK_NOT_IMPLEMENTED(
-      tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+      false,
       "The \"tvm\" device holds only dense, strided tensors. Keep sparse, quantized and nested ",
       "ones on the CPU.");
 }
@@ -277,6 +332,7 @@ std::shared_ptr<const Shapes> infer_shapes(const Operator& op,
   for (size_t i = 0; i < arguments.size(); ++i) {
     add_to_key(key, arguments[i], op.arguments[i].shapeless);
   }
+  if (op.may_refuse_aliases) add_aliases_to_key(key, op, arguments);
   {
     std::lock_guard lock(memo.mutex);
     if (auto found = memo.shapes.find(key); found != memo.shapes.end()) return found->second;

@@ -1,7 +1,8 @@
 // The metadata of an op's results, and whether eager accepts its arguments.
 //
 // Meta kernels skip checks and get strides wrong, so the authority is the CPU kernel itself, run
-// once on dummy data and remembered. Meta kernels stand in only where that would be slow.
+// once on dummy data and remembered. Meta kernels stand in only where that would be slow,
+// after the CPU kernel has accepted a miniature of the call.
 #pragma once
 
 #include <ATen/core/DimVector.h>
@@ -34,6 +35,7 @@ bool is_compilable(c10::ScalarType dtype);
 
 // Refuses a tensor of a kind that the device cannot hold.
 void check_dense(const at::Tensor& tensor);
+void refuse_other_layouts();
 
 // Throws what eager would. Must be called with none of our locks held.
 std::shared_ptr<const Shapes> infer_shapes(const Operator& op,

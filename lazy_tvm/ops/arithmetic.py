@@ -137,7 +137,8 @@ _SHORT_POWERS: dict[float, Callable[[Value], Value]] = {
 @lowers(aten.pow.Tensor_Scalar)
 def constant_power(x: Value, exponent: Scalar) -> Value:
     short = _SHORT_POWERS.get(pinned(exponent))
-    if short is None:
+    # In float16 eager has no short cut to roots, which differ from powers at -0 and -inf.
+    if short is None or (x.dtype == torch.float16 and abs(pinned(exponent)) == 0.5):
         return power(x, exponent)
     return elementwise(1)(short)(x.cast(result_type(x, exponent)))
 

@@ -75,3 +75,9 @@ def arange(
 @lowers_in_decompositions(prims.iota.default)
 def iota(length: int, start: int, step: int, dtype: torch.dtype, **_: Any) -> Value:
     return _ramp(length, start, step, dtype)
+
+
+@lowers(aten._efficientzerotensor.default)
+def zeros(shape: Sequence[int], dtype: torch.dtype | None = None, **_: Any) -> Value:
+    """Some gradients are made so. Plain zeros fuse away just as well."""
+    return constant(0, dtype or current_graph().default_dtype, shape)

@@ -206,3 +206,11 @@ def group_norm_backward(
     of_input = -(centred * groups.spread(slope)) + grad * factor - groups.spread(shift)
     of_weight = reduce(against * groups.by_channel(scale), "add", [0])
     return of_input.cast(x.dtype), of_weight, reduce(plain, "add", [0])
+
+
+@lowers(aten._batch_norm_with_update.default)
+def batch_norm_with_update(
+    x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, *options: float
+) -> Mutation:
+    results, updates = batch_norm(x, weight, bias, mean, var, True, *options)
+    return Mutation((*results, constant(0, x.dtype, [0])), updates)

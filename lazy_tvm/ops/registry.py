@@ -25,6 +25,11 @@ _DECOMPOSITIONS: dict[OpOverload, Callable[..., Any]] = {}
 
 # The runtime has kernels of its own for these.
 _NOT_RECORDED = frozenset({"copy_", "empty", "empty_strided", "equal", "_local_scalar_dense"})
+# Their decompositions only lead to a prim of the same name, for which we have no rule.
+_IRREDUCIBLE = frozenset(
+    "gcd lcm igamma igammac special_zeta special_ndtri special_bessel_j0 special_bessel_j1 "
+    "special_spherical_bessel_j0 complex polar".split()
+)
 _NOT_DECOMPOSED = frozenset(
     {
         torch.Tag.nondeterministic_seeded,
@@ -80,7 +85,7 @@ def decomposition_of(op: OpOverload) -> Callable[..., Any] | None:
         return getattr(op, "impl_aten", None)  # back to the ATen op, which may have a rule
     if op.is_view or op._schema.is_mutable or not _NOT_DECOMPOSED.isdisjoint(op.tags):
         return None
-    return decomposition_table.get(op)
+    return None if op.overloadpacket.__name__ in _IRREDUCIBLE else decomposition_table.get(op)
 
 
 def _signature(schema: Any) -> list[tuple[str, str]]:

@@ -16,6 +16,10 @@ from lazy_tvm.ops.registry import UnsupportedError, aten, lowers
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 # Recurrences move the argument up by this much, to where those series are accurate.
 _SHIFT = 10
+# The kernel grows with the square of the order.
+_HIGHEST_POLYGAMMA = 8
+# A little beyond this, erfc is too small for a float64.
+_ERFC_UNDERFLOWS = 25
 # Below this the Bessel functions use their power series, and above it their asymptotic one.
 _BESSEL_SWITCH, _BESSEL_TERMS, _BESSEL_ASYMPTOTIC_TERMS = 18, 34, 22
 
@@ -48,14 +52,26 @@ def _digamma(x: Value) -> Value:
     return where(x < 0, reflected, total)
 
 
-def _trigamma(x: Value) -> Value:
-    positive = where(x < 0.5, 1 - x, x)
-    inverse = 1 / (positive + _SHIFT)
-    total = inverse * (0.5 * inverse + _polynomial(inverse * inverse, [1, *_BERNOULLI]))
-    for k in reversed(range(_SHIFT)):
-        total = total + 1 / ((positive + k) * (positive + k))
-    cosecant = math.pi / _angle(x).apply("sin")
-    return where(x < 0.5, cosecant * cosecant - total, total)
+def _cotangent_derivative(n: int) -> list[float]:
+    """As a polynomial in the cotangent c, whose own derivative is -(1 + c^2)."""
+    terms = [0.0, 1.0]
+    for _ in range(n):
+        slope = [k * term for k, term in enumerate(terms)][1:]
+        terms = [-a - b for a, b in zip([*slope, 0, 0], [0, 0, *slope], strict=True)]
+    return terms
+
+
+def _polygamma(n: int, x: Value) -> Value:
+    positive, sign = where(x < 0, 1 - x, x), (-1) ** (n + 1)
+    inverse = 1 / (positive + _SHIFT + n)
+    terms = [b * math.comb(2 * k + n, n) / (2 * k + n) for k, b in enumerate([1, *_BERNOULLI])]
+    total = inverse.apply("pow", n) * (0.5 * inverse + _polynomial(inverse * inverse, terms))
+    for k in reversed(range(_SHIFT + n)):
+        total = total + 1 / functools.reduce(Value.__mul__, [positive + k] * (n + 1))
+    total = total * float(math.factorial(n))
+    wave = _polynomial(1 / _angle(x).apply("tan"), _cotangent_derivative(n)) * math.pi ** (n + 1)
+    result = where(x < 0, -total - wave, total * sign)
+    return where((x <= 0) & _angle(x).eq(0), sign * math.inf, result)
 
 
 lowers(aten.digamma.default)(_in_double(_digamma))
@@ -63,9 +79,9 @@ lowers(aten.digamma.default)(_in_double(_digamma))
 
 @lowers(aten.polygamma.default)
 def polygamma(n: int, x: Value) -> Value:
-    if n > 1:
-        raise UnsupportedError("its order is above 1")
-    return _in_double(_trigamma if n else _digamma)(x)
+    if n > _HIGHEST_POLYGAMMA:
+        raise UnsupportedError(f"its order is above {_HIGHEST_POLYGAMMA}")
+    return _in_double(functools.partial(_polygamma, n) if n else _digamma)(x)
 
 
 @lowers(aten.erfinv.default)
@@ -83,6 +99,15 @@ def erfinv(x: Value) -> Value:
         guess = guess - step / (1 + guess * step)
     size = where(y.eq(1), math.inf, guess)
     return size.apply("copysign", x.cast(torch.float64)).cast(floating(x.dtype))
+
+
+def _erfcx(x: Value) -> Value:
+    terms = [(-1.0) ** k * math.prod(range(1, 2 * k, 2)) for k in range(8)]
+    far = _polynomial(0.5 / (x * x), terms) / (x * math.sqrt(math.pi))
+    return where(x > _ERFC_UNDERFLOWS, far, (x * x).apply("exp") * x.apply("erfc"))
+
+
+lowers(aten.special_erfcx.default)(_in_double(_erfcx))
 
 
 def _bessel(order: int, scaled: bool, x: Value) -> Value:

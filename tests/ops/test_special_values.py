@@ -49,7 +49,16 @@ BINARY = named(
     "fmax fmin eq ne lt le gt ge logaddexp logaddexp2 xlogy heaviside logical_and logical_xor",
 ) | {"trunc divide": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 # Between the two zeros, eager's own choice depends on rounding, or on how its loop is vectorised.
-EITHER_ZERO = {"maximum", "minimum", "fmax", "fmin", "remainder", "fmod", "softshrink", "logaddexp2"}
+EITHER_ZERO = {
+    "maximum",
+    "minimum",
+    "fmax",
+    "fmin",
+    "remainder",
+    "fmod",
+    "softshrink",
+    "logaddexp2",
+}
 ALONG_ROWS = named(
     torch,
     "sum prod mean amax amin argmax argmin max min var std nansum logsumexp any all count_nonzero "
@@ -102,7 +111,9 @@ def test_binary(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_along_rows(dtype):
-    rows = [[a, 1.5, b, -2.0, 0.25, a] for a, b in itertools.product([NAN, INF, -INF, 3.0], repeat=2)]
+    rows = [
+        [a, 1.5, b, -2.0, 0.25, a] for a, b in itertools.product([NAN, INF, -INF, 3.0], repeat=2)
+    ]
     rows += [[x] * 6 for x in (NAN, INF, -INF, -0.0)]
     functions = {name: lambda x, f=f: f(x, 1) for name, f in ALONG_ROWS.items()}
     assert_same(functions, torch.tensor(rows, dtype=dtype))
@@ -146,7 +157,9 @@ def test_integer_division_by_zero_raises_late(name):
 
 
 def test_casts():
-    values = torch.tensor([0.0, -0.0, 0.9, -0.9, 1.5, -1.5, 127.0, 1e-30, 2049.0, 70000.0, NAN, -INF])
+    values = torch.tensor(
+        [0.0, -0.0, 0.9, -0.9, 1.5, -1.5, 127.0, 1e-30, 2049.0, 70000.0, NAN, -INF]
+    )
     dtypes = [*FLOATS, torch.bool]
     assert_same({str(d): lambda x, d=d: x.to(d) for d in dtypes}, values)
     assert_same({str(d): lambda x, d=d: x.to(d) for d in INTEGERS}, values[:8])
