@@ -20,11 +20,7 @@ LEFT_OUT = re.compile(
     r"_test_|foobar|mkldnn|cudnn|miopen|nnpack|sparse|nested|jagged|(?<!fake_)quant|_int[48]pack"
     r"|q_(scale|zero|per)|qscheme|int_repr|_csr|_coo|spdiags|dep_token"
 )
-COMPOSITE_KEYS = [
-    "CompositeImplicitAutograd",
-    "CompositeExplicitAutograd",
-    "CompositeExplicitAutogradNonFunctional",
-]
+COMPOSITE_KEYS = ["CompositeImplicitAutograd", "CompositeExplicitAutograd"]
 
 INTRODUCTION = f"""\
 # The route of each op
@@ -72,7 +68,7 @@ def route(name, op):
         functional = functional_form(op)
         assert functional in RULES or decomposition_of(functional)
         return "rule" if functional in RULES else "decomposed"
-    if any(has_kernel(name, key) for key in COMPOSITE_KEYS):
+    if not has_kernel(name, "CPU") or any(has_kernel(name, key) for key in COMPOSITE_KEYS):
         return "view" if op.is_view else "composite"
     return "fallback"
 

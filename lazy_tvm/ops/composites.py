@@ -5,11 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from lazy_tvm.graph.value import HALVES
 from lazy_tvm.ops.registry import aten, decomposes
 
 
 @decomposes(aten.addbmm.default)
 def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if x.dtype in HALVES and len(a):  # eager rounds after each matrix
+        for k in range(len(a)):
+            x = torch.addmm(x, a[k], b[k], beta=1 if k else beta, alpha=alpha)
+        return x
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 

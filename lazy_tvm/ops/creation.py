@@ -57,7 +57,7 @@ def _ramp(length: int, start: Scalar, step: Scalar, dtype: torch.dtype) -> Value
     return (counts * step + start).cast(widened(dtype)).cast(dtype)
 
 
-@lowers(aten.arange.start_out)
+@lowers(aten.arange.start_out, aten.range.out)
 def arange_into(start: Scalar, end: Scalar, step: Scalar, out: Value) -> Mutation:
     """The recorder has sized `out`, so the bounds can stay free."""
     return Mutation(None, {"out": _ramp(out.numel, start, step, out.dtype).reshape(out.shape)})

@@ -16,7 +16,7 @@ from lazy_tvm.graph.primitives import check, copy_of, identity, reduce, scatter
 from lazy_tvm.graph.value import Value, constant, index_value, where, within
 from lazy_tvm.ops.indexing import along, in_place_of
 from lazy_tvm.ops.promotion import widen
-from lazy_tvm.ops.registry import aten, lowers
+from lazy_tvm.ops.registry import aten, lowers, lowers_in_decompositions
 
 # Windows up to this size are unrolled into pointwise ops; larger ones are reduced.
 _MOST_UNROLLED_TAPS = 9
@@ -240,6 +240,7 @@ def _avg_pool_backward(rank: int, grad: Value, x: Value, *options: Any) -> Value
     return _sums(_per_window(widen(grad), sizes), list(map(_Covering, windows))).cast(x.dtype)
 
 
+@lowers_in_decompositions(aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
 @lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_avg_pool(x: Value, outputs: Sequence[int]) -> Value:
     windows = _adaptive(x, outputs)
