@@ -89,12 +89,13 @@ class _Writer:
         self.kernels.setdefault(key, call.kernel)
         packs = self._packed.get(stage.buffers[0], -1)
         if packs >= 0:
-            source, size = self._location(stage.reads[0][0]), stage.buffers[0].bytes
+            read, size = stage.reads[0][0], stage.buffers[0].bytes
+            source = self._location(read, call.starts[self._memory[read]])
             self.packed.append({"source": source, "recipe": int(key[:15], 16), "bytes": size})
         return {
             "kind": "launch",
             "kernel": self._positions.setdefault(key, len(self._positions)),
-            "pointers": [self._location(buffer) for buffer in call.pointers],
+            "pointers": [self._location(buffer, call.starts[buffer]) for buffer in call.pointers],
             "numbers": list(call.numbers),
             "packs": packs,
         }

@@ -33,7 +33,7 @@ from lazy_tvm.graph.numbers import Number
 # Integers wrap; div and mod round toward zero; max and min pass NaN on.
 POINTWISE = frozenset(
     "add sub mul div mod fma neg abs max min eq ne lt le and or xor not shl shr "
-    "floor ceil trunc round sqrt copysign where cast bitcast copy random_bits".split()
+    "floor ceil trunc round sqrt copysign where cast bitcast random_bits".split()
 )
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 HALVES = (torch.float16, torch.bfloat16)

@@ -68,6 +68,12 @@ class KernelCall:
         self.pointers: dict[Buffer, int] = {}
         self.numbers: dict[int, int] = {}
         self._group, self._memory = group, memory
+        # Each pointer starts at the first element used, so the turns of a loop share one kernel.
+        self.starts: dict[Buffer, int] = {}
+        for stage in group.members:
+            for buffer, index in [*stage.reads, *((b, stage.store) for b in stage.buffers)]:
+                low = max(index.low, 0)
+                self.starts[memory[buffer]] = min(low, self.starts.get(memory[buffer], low))
         self._members = {stage.buffers[0]: place for place, stage in enumerate(group.members)}
         first = group.first
         self.kernel = Kernel(
@@ -102,7 +108,10 @@ class KernelCall:
         buffer, index = old.attr
         if buffer in self._members:
             return make("member", old.dtype, attr=self._members[buffer])
-        return make("load", old.dtype, attr=(self._pointer(buffer), rewriter.index(index)))
+        return make("load", old.dtype, attr=self._place(buffer, rewriter.index(index)))
+
+    def _place(self, buffer: Buffer, index: Index) -> tuple[int, Index]:
+        return self._pointer(buffer), index - self.starts[self._memory[buffer]]
 
     def _rewriter(self, old_axes: list[Index] | None = None) -> Rewriter:
         if old_axes is None:
@@ -126,7 +135,7 @@ class KernelCall:
         else:
             expression = rewriter(stage.expressions[0])
         buffer = stage.buffers[0]
-        store = (self._pointer(buffer), rewriter.index(stage.store)) if stored else None
+        store = self._place(buffer, rewriter.index(stage.store)) if stored else None
         statement = Statement(stage.kind, stage.attr, member.phase, buffer.dtype, expression, store)
         self.kernel.statements.append(statement)
 

@@ -8,6 +8,7 @@ from lazy_tvm.passes.fusion import Group, fuse
 from lazy_tvm.passes.homes import assign_homes
 from lazy_tvm.passes.inlining import choose_stored
 from lazy_tvm.passes.order import reachable
+from lazy_tvm.passes.products import join_products
 from lazy_tvm.passes.scheduling import schedule
 from lazy_tvm.passes.stage import Buffer
 from lazy_tvm.passes.staging import build_stages
@@ -21,6 +22,7 @@ class Program(NamedTuple):
 
 def optimize(graph: Graph, prepare: Callable[[list[Value], set[Value]], None]) -> Program:
     """`prepare` is the target's chance to rewrite nodes for its own kernels."""
+    join_products([*graph.outputs.values(), *graph.effects])
     homes = assign_homes(graph)
     roots = [*homes.outputs.values(), *graph.overwritten.values(), *graph.effects]
     prepare(reachable(roots), set(graph.overwritten.values()))

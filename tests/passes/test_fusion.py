@@ -68,3 +68,61 @@ def test_group_norm_in_either_layout(after_convolution):
     shapes = (2, 18, 5, 7), (18, 18, 1, 1), (18,), (18,)
     inputs = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
     assert_matches_eager(normed, *inputs, backward=True)
+
+
+def recur(x, weight):
+    state = x[0]
+    for token in x.unbind(0):
+        state = (F.linear(state, weight) + token).tanh()
+    return state
+
+
+def test_the_turns_of_a_loop_share_their_kernels(cold_cache):
+    def kernels_built(turns):
+        lazy_tvm.reset_metrics()
+        assert_matches_eager(
+            recur, torch.randn(turns, 4, 24), torch.randn(24, 24) / 5, backward=True
+        )
+        return lazy_tvm.metrics().kernels_built
+
+    few = kernels_built(6)
+    assert kernels_built(30) < few / 2
+
+
+@pytest.mark.parametrize("start", [False, True])
+def test_a_sum_of_products_with_scales(start):
+    def total(a, b, c):
+        result = c if start else (a[0] @ b[0]).T
+        for k in range(1, 6):
+            result = torch.add(result, (a[k] @ b[k]).T, alpha=k - 2)
+        return result
+
+    assert_matches_eager(total, torch.randn(6, 30, 3), torch.randn(6, 3, 20), torch.randn(20, 30))
+
+
+def test_slices_of_one_weight_are_packed_apart():
+    weight, x = torch.randn(2, 40, 30), torch.randn(5, 30)
+    on_device = weight.to("tvm")
+    for _ in range(4):
+        doubled = on_device.view(80, 30)
+        found = F.linear(x.to("tvm"), doubled[:40]) - F.linear(x.to("tvm"), doubled[40:])
+        wanted = F.linear(x, weight[0]) - F.linear(x, weight[1])
+        torch.testing.assert_close(found.cpu(), wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 261), (2, 530, 19), (5, 700, 5)], ids=str)
+def test_maps_that_transpose(shape):
+    def mixed(x, y):
+        y += x.mT
+        return x.mT.contiguous(), y
+
+    assert_matches_eager(mixed, torch.randn(shape), torch.randn(shape).mT.contiguous())
+
+
+@pytest.mark.parametrize("widths", [(5, 40, 33), (300, 70, 1100)], ids=str)
+def test_reducing_the_columns_of_a_concatenation(widths):
+    def centred(*parts):
+        joined = torch.cat([part.tanh() for part in parts], 1)
+        return joined - joined.mean(0), joined.cumsum(0)
+
+    assert_matches_eager(centred, *(torch.randn(21, width) for width in widths))

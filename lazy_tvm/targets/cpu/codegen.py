@@ -13,6 +13,7 @@ from lazy_tvm.targets.cpu.gemm.kernel import emit_contraction
 from lazy_tvm.targets.cpu.loops import emit_loops
 from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.sorting import emit_sort
+from lazy_tvm.targets.cpu.turning import emit_turning, find_band
 
 # Nanoseconds for each element. They only decide whether threads are worth waking.
 _ARITHMETIC, _ACCESS, _MULTIPLY_ADD, _COMPARISON = 0.02, 0.1, 0.025, 4
@@ -26,8 +27,14 @@ def _emit_attention(arguments: Arguments, kernel: Kernel, machine: Machine) -> i
     )
 
 
+def _emit_loops(arguments: Arguments, kernel: Kernel, machine: Machine) -> int:
+    if band := find_band(kernel, machine):
+        return emit_turning(arguments, kernel, machine, *band)
+    return emit_loops(arguments, kernel, machine)
+
+
 _SCHEDULES = {
-    "loops": emit_loops,
+    "loops": _emit_loops,
     "contract": emit_contraction,
     "sort": emit_sort,
     "attention": _emit_attention,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from lazy_tvm.graph.index import Atom, Axis, Clamp, Gathered, Index, Quotient
 from lazy_tvm.passes.expression import Expression
-from lazy_tvm.passes.kernel import Kernel
+from lazy_tvm.passes.kernel import Kernel, Statement
 from lazy_tvm.targets.cpu import scalar_ops
 from lazy_tvm.targets.cpu.scalar_ops import memory_type, register_type
 from lazy_tvm.targets.cpu.tir import Function, Memory, Register
@@ -55,6 +55,19 @@ class Frame:
         if expression not in self._values:
             self._values[expression] = self._emit(expression)
         return self._values[expression]
+
+    def assume(self, expression: Expression, value: Register) -> None:
+        self._values[expression] = value
+
+    def run_maps(self, statements: Sequence[Statement]) -> None:
+        """All loads come before any store, since a store may be in place."""
+        for k, statement in enumerate(statements):
+            if statement.expression:
+                self.members[k] = self.value(statement.expression)
+        for k, statement in enumerate(statements):
+            if statement.store:
+                pointer, index = statement.store
+                self.store(self._arguments.pointers[pointer], index, self.members[k])
 
     def _emit(self, expression: Expression) -> Register:
         op, attr, dtype = expression.op, expression.attr, expression.dtype

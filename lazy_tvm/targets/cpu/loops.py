@@ -8,6 +8,7 @@ Each phase is one pass over the task's elements, which are by then in the cache.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -117,8 +118,12 @@ class _Loops:
 
     def _select_region(self, region: Region, positions: Positions, remaining: list[int]) -> None:
         if not remaining:
-            for phase in sorted({statement.phase for statement in self.statements}):
-                self._phase(region, positions, phase)
+            pieces = [region]
+            if self.folded and self.columns is not None:
+                pieces = region.split(self.columns, self._roots(self.statements))
+            phases = sorted({statement.phase for statement in self.statements})
+            for piece, phase in itertools.product(pieces, phases):
+                self._phase(piece, positions, phase)
             return
         id = remaining[0]
         pieces = region.split(id, self._roots(self.statements))
@@ -140,7 +145,7 @@ class _Loops:
         if not ids:
             return body(region, positions, 1, None)
         id = ids[0]
-        # Columns keep their places in scratch from phase to phase, so they stay in one piece.
+        # Columns keep their places in scratch from phase to phase, so they are split beforehand.
         for piece in [region] if id == self.columns and self.folded else region.split(id, roots):
             if id == len(self.extents) - 1:
                 self._vectors(piece, positions, id, body)

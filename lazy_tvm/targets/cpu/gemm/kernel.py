@@ -160,13 +160,7 @@ class _Gemm:
             positions = at | {self.vector: first_column + column}
             frame = Frame(self.arguments, positions, self.vector, lanes)
             frame.members[0] = self.scratch.load(place + column, lanes)
-            for k, statement in enumerate(statements):
-                if statement.expression:
-                    frame.members[k] = frame.value(statement.expression)
-            for k, statement in enumerate(statements):
-                if statement.store:
-                    pointer, index = statement.store
-                    frame.store(self.arguments.pointers[pointer], index, frame.members[k])
+            frame.run_maps(statements)
 
         left = self.sizes.columns - first_column
         whole = left.min(self.pitch) / lanes

@@ -109,4 +109,6 @@ def prepare_contractions(
     uses = Counter(value.inputs[1] for value in contractions)
     for value in contractions:
         b = value.inputs[1]
-        _prepare(value, uses[b] > 2 or _is_constant(b, changing), machine)
+        # A batch of matrices that the graph only reads is more likely data than a weight.
+        weight = b.numel == math.prod(b.shape[value.attr[0] :]) or value.attr[1] > 1
+        _prepare(value, uses[b] > 2 or (weight and _is_constant(b, changing)), machine)

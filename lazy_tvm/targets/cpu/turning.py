@@ -1,0 +1,105 @@
+"""The schedule for maps that read an array across its grain, as a transposing copy does.
+
+A task takes a band of rows. It first turns what they read into scratch, a square of registers at a
+time, and then runs along each row as any map would.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from lazy_tvm.graph.index import Gathered
+from lazy_tvm.passes.expression import Expression, walk
+from lazy_tvm.passes.kernel import Kernel
+from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
+from lazy_tvm.targets.cpu.loops import stride_along
+from lazy_tvm.targets.cpu.machine import Machine
+from lazy_tvm.targets.cpu.tir import Memory, Register
+from lazy_tvm.targets.cpu.transpose import transpose
+
+_VECTORS_OF_A_CHUNK = 16
+# The shuffles take longer to compile than a small array would ever repay.
+_LEAST_ELEMENTS, _LEAST_ROWS, _MOST_TURNED = 1 << 14, 4, 4
+
+
+def find_band(kernel: Kernel, machine: Machine) -> tuple[int, list[Expression]] | None:
+    """The axis along which the loads that cross the vector axis lie, and those loads."""
+    extents, statements = [extent for _, extent in kernel.loops], kernel.statements
+    last = len(extents) - 1
+    if math.prod(extents) < _LEAST_ELEMENTS or extents[last] < machine.vector_bytes // 4:
+        return None
+    if any(statement.kind != "map" for statement in statements):
+        return None
+    crossing = [
+        (id, node)
+        for node in walk(s.expression for s in statements if s.expression)
+        if node.op == "load" and node.dtype.itemsize == 4
+        if stride_along(node.attr[1], last) not in (0, 1, -1)
+        if not any(isinstance(leaf, Gathered) for leaf in node.attr[1].leaves())
+        for id in range(last)
+        if extents[id] >= _LEAST_ROWS and stride_along(node.attr[1], id) == 1
+    ]
+    if not crossing or len(crossing) > _MOST_TURNED:
+        return None
+    ((band, _),) = Counter(id for id, _ in crossing).most_common(1)
+    return band, [node for id, node in crossing if id == band]
+
+
+class _Turning:
+    def __init__(
+        self, arguments: Arguments, kernel: Kernel, lanes: int, band: int, loads: list[Expression]
+    ) -> None:
+        self.arguments, self.fn, self.statements = arguments, arguments.fn, kernel.statements
+        self.extents = [extent for _, extent in kernel.loops]
+        self.lanes, self.band, self.last = lanes, band, len(self.extents) - 1
+        self.rows, self.chunk = min(lanes, self.extents[band]), lanes * _VECTORS_OF_A_CHUNK
+        self.pitch = lanes + self.chunk  # the last square may reach back before the chunk
+        self.scratch: dict[Expression, Memory] = {
+            load: self.fn.local(arguments.pointers[load.attr[0]].dtype, self.rows * self.pitch)
+            for load in loads
+        }
+        self.grid = list(self.extents)
+        self.grid[band] = math.ceil(self.extents[band] / self.rows)
+        self.grid[-1] = math.ceil(self.extents[-1] / self.chunk)
+
+    def emit(self) -> None:
+        fn, lanes, width = self.fn, self.lanes, self.extents[-1]
+        with fn.rolled_loop(fn.begin, fn.end) as task:
+            at = dict(enumerate(decode(task, self.grid)))
+            wanted, start = at[self.band] * self.rows, at[self.last] * self.chunk
+            top = wanted.min(self.extents[self.band] - self.rows)
+            count = (width - start).min(self.chunk)
+            with fn.rolled_loop(0, count, lanes) as offset:
+                column = (start + offset).min(width - lanes)
+                self._turn(at | {self.band: top}, column, column - start + lanes)
+            with fn.rolled_loop(wanted - top, self.rows) as row:
+                at[self.band], whole = top + row, count - count % lanes
+                place = row * self.pitch + lanes
+                with fn.rolled_loop(0, whole, lanes) as offset:
+                    self._compute(at | {self.last: start + offset}, place + offset, lanes)
+                if width % lanes:
+                    with fn.when(whole < count):
+                        self._compute(at | {self.last: start + whole}, place + whole, width % lanes)
+
+    def _turn(self, at: dict[int, Register], column: Register, place: Register) -> None:
+        frames = [Frame(self.arguments, at | {self.last: column + k}) for k in range(self.lanes)]
+        for load, scratch in self.scratch.items():
+            memory, index = self.arguments.pointers[load.attr[0]], load.attr[1]
+            runs = [memory.load(frame.index(index), self.rows) for frame in frames]
+            for row, vector in enumerate(transpose(runs)):
+                scratch.store(place + row * self.pitch, vector)
+
+    def _compute(self, at: dict[int, Register], place: Register, lanes: int) -> None:
+        frame = Frame(self.arguments, at, self.last, lanes)
+        for load, scratch in self.scratch.items():
+            frame.assume(load, scratch.load(place, lanes))
+        frame.run_maps(self.statements)
+
+
+def emit_turning(
+    arguments: Arguments, kernel: Kernel, machine: Machine, band: int, loads: list[Expression]
+) -> int:
+    turning = _Turning(arguments, kernel, machine.vector_bytes // 4, band, loads)
+    turning.emit()
+    return math.prod(turning.grid)
