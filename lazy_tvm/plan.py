@@ -41,7 +41,8 @@ class _Writer:
             for group in groups
         ]
         for group in groups:
-            if group.first.packs and not tape.slots[group.first.reads[0][0].source.slot].written:
+            source = group.first.reads[0][0].source if group.first.packs else None
+            if source and not tape.slots[source.slot].written:
                 self._packed[group.first.buffers[0]] = len(self._packed)
         used = [
             call.pointers if call else [self._memory[buffer] for buffer in _operands(group.first)]

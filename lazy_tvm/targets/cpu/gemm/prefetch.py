@@ -22,10 +22,10 @@ LEAST_PREFETCHED_BYTES = 192 << 10
 
 
 class Stream(NamedTuple):
-    """`count` runs of `bytes`. Given a run's number, `start` gives its first element."""
+    """Runs of equal length. Given a run's number, `start` gives its first element."""
 
     memory: Memory
-    count: int
+    runs: int
     bytes: int
     start: Callable[[Register], Register]
 
@@ -44,7 +44,7 @@ class Prefetcher:
         """List the streams' lines, as far as the loop has turns for them."""
         fn, used = self._fn, 0
         for stream in streams:
-            count = min(stream.count, (self._size - used) // stream.lines)
+            count = min(stream.runs, (self._size - used) // stream.lines)
             if not count:
                 continue
             with fn.rolled_loop(0, count) as run:
