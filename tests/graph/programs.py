@@ -2,7 +2,7 @@
 
     programs.py [--first SEED] [--count N]
 
-A program is Python source, a statement or two a line. It is run once for each variant: `pick` gives each
+A program is Python source, with a few statements to a line. It is run once for each variant: `pick` gives each
 variant its own scalars and offsets, so that later runs meet the plans of the first. In the last
 variant `risky` gives a bad index. Floats hold small whole numbers, so every comparison is exact.
 """
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import math
 import random
+import re
 import sys
 
 import torch
@@ -148,8 +149,9 @@ class Writer:
         # Each program has a taste of its own. With one size, everything fits and fuses.
         self.sizes = self.one(SIZES, [self.one(5, 6, 20)], self.random.sample(SIZES, 3))
         self.rank = self.one(None, None, 2, 2, 3)
+        self.focus = self.one(0, 0.3, 0.6)  # on one tensor, which so goes through many versions
         usual = {self.view: 20, self.pointwise: 14, self.reduction: 9, self.movement: 9}
-        usual |= {self.write: 30, self.exchange: 4, self.layer: 4}
+        usual |= {self.write: 30, self.exchange: 4, self.around_write: 6, self.layer: 4}
         usual |= {"del": 10, "read": 1, "step": 2, "source": 3}
         self.kinds = {kind: n * self.one(0.1, 1, 1, 3) for kind, n in usual.items()}
 
@@ -171,6 +173,8 @@ class Writer:
 
     def name(self, wanted=lambda x: True):
         names = [name for name, x in self.tensors.items() if wanted(x)]
+        if self.random.random() < self.focus:
+            return self.one(*names[:1])
         return self.one(*(names[-3:] if self.random.random() < 0.5 else names))
 
     def dim(self, x):
@@ -344,6 +348,14 @@ class Writer:
         first, second = (f"{self.operand(x.shape)} - {name}" for name in (w, v))
         return f"for x, y in (({v}, {first}), ({w}, {second})): writable(x).copy_(y)\ndel x, y"
 
+    def around_write(self, v, x):
+        """A result that needs a tensor both as it was before a write and as it is after."""
+        before = self.one(
+            f"{v}.flip({self.dim(x)})", f"{v}.mT + 1", f"{self.operand(x.shape)} - {v}"
+        )
+        write = self.one(self.write_part, self.write)(v, x)
+        return f"x = {before}; {write}; t{self.count} = x - {v}; del x"
+
     def layer(self, v, x):
         """A layer's result or one of its gradients, between whatever it can fuse with."""
         groups, outputs, size = self.one(1, 1, 2), self.one(1, 2, 3, 9), self.one(1, 2, 3)
@@ -370,7 +382,11 @@ class Writer:
         if isinstance(kind, str):
             return {"del": f"del {v}", "read": f"read({v})", "step": "step()"}[kind]
         text = kind(v, self.tensors[v])
-        return text if kind in (self.write, self.exchange) else f"t{self.count} = {text}"
+        return (
+            text
+            if kind in (self.write, self.exchange, self.around_write)
+            else f"t{self.count} = {text}"
+        )
 
 
 def _fits(x, shape):
@@ -415,8 +431,8 @@ def shrink(lines, kind):
     for line in lines[::-1]:
         if line.startswith("del ") or line not in lines:
             continue
-        name = line.partition(" = ")[0]
-        shorter = [each for each in lines if each is not line and each != f"del {name}"]
+        gone = [f"del {name}" for name in re.findall(r"(t\d+) = ", line)]
+        shorter = [each for each in lines if each is not line and each not in gone]
         if eager_runs(shorter) and type(fault_of(shorter)) is kind:
             lines = shorter
     return lines
