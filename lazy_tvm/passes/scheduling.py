@@ -171,12 +171,13 @@ def schedule(
         for buffer in stage.buffers:
             old = buffer.overwrites
             memory[buffer] = memory.setdefault(old, old) if old else buffer
+    latest = {first: buffer for buffer, first in memory.items()}
     for source, buffer in outputs.items():
         before = existing.get(source)
         if before is None:
             memory[buffer].source = source
         elif memory[buffer] is not before:
-            final = Buffer(before.dtype, before.size, overwrites=before)
+            final = Buffer(before.dtype, before.size, overwrites=latest.get(before, before))
             memory[final] = memory.setdefault(before, before)
             ordered.append(_copy(pool, buffer, final))
     return Schedule(ordered, memory)

@@ -153,7 +153,7 @@ class Writer:
         usual = {self.view: 20, self.pointwise: 14, self.reduction: 9, self.movement: 9}
         usual |= {self.write: 30, self.exchange: 4, self.around_write: 6, self.layer: 4}
         usual |= {"del": 10, "read": 1, "step": 2, "source": 3}
-        self.kinds = {kind: n * self.one(0.1, 1, 1, 3) for kind, n in usual.items()}
+        self.kinds = {kind: n * self.one(0.05, 0.05, 1, 1, 6) for kind, n in usual.items()}
 
     def one(self, *choices):
         return self.random.choice(choices)

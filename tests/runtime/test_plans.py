@@ -126,3 +126,27 @@ def test_plans_and_their_kernels_are_bounded(cold_cache):
     gc.collect()
     # An evicted plan lets go of its kernels at the next miss.
     assert len(compiler._driver(cold_cache)._store._loaded) <= 3
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w.add_(1),
+        lambda w: w[3].zero_(),
+        lambda w: w.copy_(torch.eye(48)),
+        lambda w: w.view(torch.complex64).mul_(2),
+    ],
+    ids=["whole", "part", "upload", "fallback"],
+)
+def test_a_weight_kept_packed_follows_a_write(fallbacks_allowed, write):
+    def run(device):
+        weight, x = (torch.arange(48.0 * n).remainder(7).view(n, 48).to(device) for n in (48, 16))
+        products = []
+        for step in range(8):
+            if step == 4:
+                write(weight)
+                lazy_tvm.mark_step()
+            products.append((x @ weight.t()).tolist())
+        return products
+
+    assert run("tvm") == run("cpu")
