@@ -133,19 +133,20 @@ class Run {
 
 bool Plan::run(const Tape& tape, Block& workspace, int threads,
                c10::function_ref<void()> pause) const {
+  bool passed = false;
   try {
     Run run(*this, tape, workspace, threads);
-    const bool passed = std::ranges::all_of(steps, [&](const Step& s) {
+    passed = std::ranges::all_of(steps, [&](const Step& s) {
       pause();
       return settings.time_steps ? run.timed(s) : run.execute(s);
     });
     target().finish();
     metrics.kernel_launches += run.launches;
     if (passed) run.keep_packed(*this);
-    return passed;
   } catch (const std::exception&) {
-    return false;  // the replay meets the same error, and knows whose it is
+    // Unless every step has run, the replay meets the same error, and knows whose it is.
   }
+  return passed;
 }
 
 }  // namespace lazy_tvm

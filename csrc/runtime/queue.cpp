@@ -103,6 +103,8 @@ void Queue::flush(std::string_view reason) {
   while (exiting_thread_ && exiting_thread_ != std::this_thread::get_id()) progress_.wait(lock);
   raise_failure(lock);
   if (tape_->nodes.empty()) return;
+  if (!started_) std::thread(&Queue::work, this).detach();
+  started_ = true;
   seam_.clear();
   if (reason == kFull) {
     const auto last = c10::ArrayRef(tape_->nodes);
@@ -113,7 +115,6 @@ void Queue::flush(std::string_view reason) {
   metrics.flushes.add(reason);
   // The job takes its place now, so that a hit on another thread cannot overtake its compile.
   const std::shared_ptr<Job> job = jobs_.emplace_back(cut());
-  if (!std::exchange(started_, true)) std::thread(&Queue::work, this).detach();
   if ((job->plan = plans_.find(*job->tape))) {
     ++metrics.cache_hits;
     job->ready = true;

@@ -41,10 +41,14 @@ void ThreadPool::run(int64_t tasks, int64_t cost, int threads, Body body) {
   if (idle_tracers.load(std::memory_order_relaxed) == 0 && cost < kCostWorthTheTracersCore) {
     --threads;
   }
-  const int sharing = std::min<int64_t>({threads, tasks, cost / kLeastCostPerThread, kMostThreads});
+  int sharing = std::min<int64_t>({threads, tasks, cost / kLeastCostPerThread, kMostThreads});
   if (sharing <= 1) return body(0, tasks);
 
-  for (; started_ < sharing; ++started_) std::thread(&ThreadPool::help, this, started_).detach();
+  try {
+    for (; started_ < sharing; ++started_) std::thread(&ThreadPool::help, this, started_).detach();
+  } catch (const std::exception&) {
+    sharing = started_;  // a launch must not fail: its plan may have begun to commit
+  }
   for (int id = 0; id < sharing; ++id) {
     shares_[id].next.store(tasks * id / sharing, std::memory_order_relaxed);
     shares_[id].end = tasks * (id + 1) / sharing;
