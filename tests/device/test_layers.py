@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import lazy_tvm
+
 
 def assert_module_matches(module, *arguments, backward=True):
     parameters = {name: x.detach() for name, x in module.named_parameters()}
@@ -37,6 +39,17 @@ def test_gru_cell(bias):
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_recurrent_layer(kind, options):
     assert_module_matches(kind(6, 6, **options), torch.randn(3, 3, 6))
+
+
+def test_a_longer_sequence_builds_few_more_kernels(cold_cache):
+    layer, built = nn.LSTM(4, 4).to("tvm"), []
+    for length in (8, 24):
+        lazy_tvm.reset_metrics()
+        with torch.no_grad():
+            out, _ = layer(torch.ones(length, 3, 4).to("tvm").tanh())
+        lazy_tvm.synchronize()
+        built.append(lazy_tvm.metrics().kernels_built)
+    assert built[1] <= 3 < built[0]
 
 
 def test_packed_sequences():

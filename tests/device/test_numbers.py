@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from eager import assert_matches_eager
 
 import lazy_tvm
-from eager import assert_matches_eager
 
 CALLS = {
     "leaky_relu": F.leaky_relu,
