@@ -59,7 +59,8 @@ Tensor encoder_layer(const Tensor& source, int64_t width, int64_t heads, const T
     const auto norm = [&](const Tensor& y) {
       return at::layer_norm(y, {width}, weight, bias, eps);
     };
-    return norm_first ? x.add(block(norm(x))) : norm(x.add(block(x)));
+    // In place, so that under autocast the sum stays narrow, as on the CPU.
+    return norm_first ? block(norm(x)).add_(x) : norm(block(x).add_(x));
   };
   const Tensor attended = residual(source, norm_weight_1, norm_bias_1, [&](const Tensor& x) {
     return std::get<0>(multi_head_attention(x, x, x, width, heads, qkv_weight, qkv_bias, out_weight,
