@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lazy_tvm.graph.index import Index
-from lazy_tvm.graph.primitives import contract, copy_of, pad, reduce, scatter, stored
-from lazy_tvm.graph.value import Shape, Value, constant
+from lazy_tvm.graph.primitives import contract, copy_of, empty, pad, reduce, scatter, stored
+from lazy_tvm.graph.value import Shape, Value, constant, current_graph
 from lazy_tvm.ops.promotion import widen
 from lazy_tvm.ops.registry import aten, lowers
 
@@ -64,15 +64,45 @@ def _filters(weight: Value, groups: int) -> Value:
     return split.permute([0, *range(3, split.rank), 2, 1])
 
 
+def _bordered(x: Value, widths: Sequence[tuple[int, int]]) -> Value:
+    """A copy of channels-last `x` with zeros around it, which its producer can write directly."""
+    known, key = current_graph().interned, ("bordered", x, *widths)
+    if key in known:  # the weight's gradient reads what the forward pass made
+        return known[key]
+    (batch, *space, channels), starts = x.shape, [0, *(before for before, _ in widths), 0]
+    sizes = [n + before + after for n, (before, after) in zip(space, widths, strict=True)]
+    spare = 0 if channels % _CLASHING_CHANNELS else _SPARE_CHANNELS
+    canvas = empty([batch, *sizes, channels + spare], x.dtype)
+    canvas = scatter(canvas, x, lambda i, _: [k + s for k, s in zip(i, starts, strict=True)])
+    for dim, (before, after) in enumerate(widths, 1):
+        canvas = _clear_ends(canvas, dim, before, after)
+    known[key] = canvas.narrow(-1, 0, channels)
+    return known[key]
+
+
+def _clear_ends(x: Value, dim: int, before: int, after: int) -> Value:
+    shape, longer = list(x.shape), max(before, after)
+    shape[dim], between = before + after, shape[dim] - before - after
+
+    def position(i: list[Index], _: object) -> list[Index]:
+        past_the_start = (i[dim] + (longer - before)) // longer
+        return [*i[:dim], i[dim] + past_the_start * between, *i[dim + 1 :]]
+
+    return scatter(x, constant(0, x.dtype, shape), position, unique=True)
+
+
 def _windows(x: Value, at: _Geometry, reverse: bool = False) -> Value:
     """As [groups, batch, outputs..., taps..., channels of a group]."""
     widths = [(p, n - i - p) for p, n, i in zip(at.padding, at.padded, at.inputs, strict=True)]
-    last, channels = x.movedim(1, -1), x.shape[1]
-    if all(before <= 0 and after <= 0 for before, after in widths):
-        padded = pad(stored(last), [(0, 0), *widths, (0, 0)])
-    else:
-        spare = 0 if channels % _CLASHING_CHANNELS else _SPARE_CHANNELS
-        padded = stored(pad(last, [(0, 0), *widths, (0, spare)])).narrow(-1, 0, channels)
+    cuts = [(0, 0), *((min(before, 0), min(after, 0)) for before, after in widths), (0, 0)]
+    borders = [(max(before, 0), max(after, 0)) for before, after in widths]
+    last = x.movedim(1, -1)
+    if not any(map(sum, borders)):
+        padded = pad(stored(last), cuts)
+    elif all(n + sum(cut) > 0 for n, cut in zip(last.shape, cuts, strict=True)):
+        padded = _bordered(pad(last, cuts), borders)
+    else:  # the windows meet only padding
+        padded = constant(0, x.dtype, [x.shape[0], *at.padded, x.shape[1]])
     grouped, rank = _by_group(padded.movedim(-1, 1), at.groups), at.rank
 
     def position(i: list[Index]) -> list[Index]:

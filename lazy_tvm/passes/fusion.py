@@ -15,6 +15,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from lazy_tvm.graph.index import Index
+from lazy_tvm.passes.expression import sources_of
 from lazy_tvm.passes.scheduling import Schedule
 from lazy_tvm.passes.stage import COLUMNS, DEPTH, FOLDED, INNER, OUTER, Buffer, Stage
 
@@ -159,20 +160,30 @@ def _start(position: int, stage: Stage) -> Group:
     return group
 
 
+def _fills_part(stage: Stage, schedule: Schedule) -> bool:
+    """Whether a scatter only fills a fixed part of a new array, and so can fuse as a map does."""
+    if stage.kind != "scatter" or stage.attr or stage.size(FOLDED) > 1:
+        return False
+    first = schedule.memory[stage.buffers[0]].producer
+    return first is not None and first.kind == "empty" and not any(sources_of(stage.store))
+
+
 def fuse(schedule: Schedule) -> list[Group]:
     groups: list[Group] = []
     group_of: dict[Stage | None, Group] = {}
     readers: dict[Buffer, list[Group]] = defaultdict(list)
-    last_use: dict[Buffer, int] = defaultdict(int)  # of each memory
+    last_use: dict[Buffer, int] = defaultdict(lambda: -1)  # of each memory
     last_fallible = -1
 
-    def candidates(stage: Stage) -> Iterable[tuple[Group, Buffer | None]]:
+    def candidates(stage: Stage, partial: bool) -> Iterable[tuple[Group, Buffer | None]]:
         makers = [group_of[b.producer].position for b, _ in stage.reads if b.producer in group_of]
         earliest = max(makers, default=0)
         if stage.buffers[0].overwrites:
             memory = schedule.memory[stage.buffers[0]]
             after_checks = last_fallible + 1 if memory.producer is None else 0
-            earliest = max(earliest, last_use[memory], after_checks)
+            # Parts may overlap, so two of them never share a loop.
+            after_use = last_use[memory] + 1 if partial else last_use[memory]
+            earliest = max(earliest, after_use, after_checks)
         if earliest in makers:
             yield groups[earliest], None
         size = math.prod(stage.extents)
@@ -180,13 +191,15 @@ def fuse(schedule: Schedule) -> list[Group]:
             yield from ((g, buffer) for g in readers[buffer][-2:] if g.position >= earliest)
 
     for stage in schedule.stages:
+        if partial := _fills_part(stage, schedule):
+            stage.kind = "map"
         joins = stage.kind in ("map", "reduce") and not stage.packs
-        options = candidates(stage) if joins else ()
+        options = candidates(stage, partial) if joins else ()
         group = next((g for g, shared in options if _try_join(g, stage, shared)), None)
         if group is None:
             groups.append(group := _start(len(groups), stage))
         group_of[stage] = group
-        for buffer in _touched(stage):
+        for buffer in _touched(stage) if stage.kind != "empty" else ():
             memory = schedule.memory[buffer]
             last_use[memory] = max(last_use[memory], group.position)
             if buffer.producer is not stage and readers[buffer][-1:] != [group]:

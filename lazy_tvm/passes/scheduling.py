@@ -14,11 +14,9 @@ from dataclasses import dataclass
 
 from lazy_tvm.graph.index import axes, axis, dense_strides, dot
 from lazy_tvm.graph.value import Source
+from lazy_tvm.passes.epilogues import favour_epilogues
 from lazy_tvm.passes.expression import Pool
 from lazy_tvm.passes.stage import FOLDED, OUTER, Buffer, Stage
-
-# In stages. A longer wait would keep the operands in memory, and out of the cache.
-_LONGEST_DELAY = 8
 
 
 @dataclass
@@ -86,25 +84,6 @@ def _untangle(pool: Pool, stages: Sequence[Stage]) -> list[Stage]:
     return result
 
 
-def _delay_gradients(stages: Sequence[Stage]) -> list[Stage]:
-    """Put a weight's gradient after the weight's last use, so that its update can fuse with it."""
-    position = {stage: place for place, stage in enumerate(stages)}
-    last_use = {b: position[s] for s in stages if s.kind != "map" or s.packs for b, _ in s.reads}
-    rank: dict[Stage, float] = dict(position)
-    products: dict[Stage | None, Stage] = {}  # that each stage is computed from, element by element
-    for stage in stages:
-        if stage.kind == "contract":
-            products[stage] = stage
-        elif stage.kind == "map":
-            size, old = stage.buffers[0].size, stage.buffers[0].overwrites
-            made = (products.get(b.producer) for b, _ in stage.reads if b.size == size)
-            if product := max(filter(None, made), key=position.__getitem__, default=None):
-                products[stage] = product
-                if old in last_use and 0 < last_use[old] - position[product] <= _LONGEST_DELAY:
-                    rank[product] = last_use[old] + 0.5
-    return sorted(stages, key=rank.__getitem__)
-
-
 def _sort(pool: Pool, stages: Sequence[Stage]) -> list[Stage]:
     """The program's order, but that a stage which overwrites waits for as long as it can."""
     position = {stage: place for place, stage in enumerate(stages)}
@@ -163,7 +142,7 @@ def schedule(
     outputs: Mapping[Source, Buffer],
     existing: Mapping[Source, Buffer],
 ) -> Schedule:
-    ordered = _sort(pool, _delay_gradients(_untangle(pool, stages)))
+    ordered = _sort(pool, favour_epilogues(_untangle(pool, stages)))
     memory: dict[Buffer, Buffer] = {}
     for stage in ordered:
         for buffer, _ in stage.reads:

@@ -126,3 +126,16 @@ def test_reducing_the_columns_of_a_concatenation(widths):
         return joined - joined.mean(0), joined.cumsum(0)
 
     assert_matches_eager(centred, *(torch.randn(21, width) for width in widths))
+
+
+def test_a_convolution_normalizes_into_the_padded_input_of_the_next():
+    def layers(count):
+        blocks = [
+            (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()) for _ in range(count)
+        ]
+        net = nn.Sequential(*(layer for block in blocks for layer in block)).eval().to("tvm")
+        with torch.no_grad():
+            return [launches(net, (2, 8, 9, 9)) for _ in range(3)][-1]
+
+    # The norm's factors, the product, and the border's rows and columns.
+    assert layers(3) - layers(2) == 4
