@@ -6,12 +6,9 @@ import os
 import sys
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lazy_tvm import compiler, device, steps
+from lazy_tvm import compiler, device, recovery, steps
 from lazy_tvm._extension import _C
 from lazy_tvm.ops import recorded_ops
 from lazy_tvm.settings import config
@@ -48,7 +45,6 @@ def register() -> None:
     _print_from_host()
     # Transformers swaps in prebuilt kernels by default, and raises on a device that has none.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    _C.on_failure(steps.forget_lost_state)
-    register_optimizer_step_pre_hook(steps.note_optimizer)
+    _C.on_failure(recovery.forget_lost_state)
     register_optimizer_step_post_hook(steps.cut_unmarked_loop)
     atexit.register(_shut_down)

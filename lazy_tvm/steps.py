@@ -1,17 +1,14 @@
-"""Where one graph ends and the next begins, and how a training loop survives a failed step."""
+"""Where one graph ends and the next begins."""
 
 import weakref
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from lazy_tvm._extension import _C
 
 _marks = 0
 _marks_at_last_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
 def mark_step(wait: bool = False) -> None:
@@ -37,24 +34,3 @@ def cut_unmarked_loop(optimizer: Optimizer, *_: Any) -> None:
         first = next((p for group in optimizer.param_groups for p in group["params"]), None)
         if first is not None and first.device.type == "tvm":
             _C.flush("optimizer step")
-
-
-def note_optimizer(optimizer: Optimizer, *_: Any) -> None:
-    _optimizers.add(optimizer)
-
-
-def forget_lost_state() -> None:
-    """Before a failure is raised: remove the gradients and state that dropped ops were to create.
-
-    Autograd and the optimizers then make them afresh, as they do on a first step.
-    """
-
-    def lost(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and _C.is_lost(value)
-
-    for optimizer in list(_optimizers):
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            if parameter.is_leaf and lost(parameter.grad):
-                parameter.grad = None
-            if any(map(lost, tree_leaves(optimizer.state.get(parameter)))):
-                del optimizer.state[parameter]

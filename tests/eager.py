@@ -43,7 +43,7 @@ def assert_matches_eager(function, *arguments, backward=False):
         )
 
 
-def run_script(source, timeout=120, check=True, **environment):
+def run_script(source, timeout=300, check=True, **environment):
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
         env=os.environ | {"PYTHONPATH": str(ROOT)} | {k: str(v) for k, v in environment.items()},

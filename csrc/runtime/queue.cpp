@@ -99,8 +99,6 @@ void Queue::flush(std::string_view reason) {
   enter_device();
   WithoutGil without_gil;
   Lock lock(mutex_);
-  // A daemon thread would be killed on its way back into Python, and take the process with it.
-  while (exiting_thread_ && exiting_thread_ != std::this_thread::get_id()) progress_.wait(lock);
   raise_failure(lock);
   if (tape_->nodes.empty()) return;
   if (!started_) std::thread(&Queue::work, this).detach();
@@ -188,6 +186,9 @@ void Queue::wait_until(Lock& lock, c10::function_ref<bool()> done) {
 }
 
 void Queue::raise_failure(Lock& lock) {
+  // Every flush and wait ends here. At exit a daemon thread must not return: Python would kill it
+  // as it took the GIL, and the process with it.
+  while (exiting_thread_ && exiting_thread_ != std::this_thread::get_id()) progress_.wait(lock);
   if (!failure_) return;
   Failure failure = *std::exchange(failure_, std::nullopt);
   if (!tape_->nodes.empty()) {

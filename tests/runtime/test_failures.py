@@ -180,6 +180,36 @@ def test_training_goes_on_after_a_bad_first_batch(model, name, set_to_none):
     torch.testing.assert_close(lazy.state(), eager.state())
 
 
+@pytest.mark.parametrize("bad_step", [0, 1])
+def test_a_grad_scaler_goes_on_when_its_own_read_raises(model, bad_step):
+    def train(device, batches):
+        training = Training(model, OPTIMIZERS["sgd"], device)
+        scaler, errors = torch.amp.GradScaler(device), 0
+        for tokens in batches:
+            try:
+                loss = training.model(torch.tensor(tokens).to(device)).square().mean()
+                scaler.scale(loss).backward()
+                scaler.step(training.optimizer)
+                scaler.update()
+                training.optimizer.zero_grad()
+            except IndexError:
+                errors += 1
+        return training.state(), errors
+
+    batches = [[0, 1, 4]] * 2
+    batches.insert(bad_step, [0, 1, 5])
+    torch.testing.assert_close(train("tvm", batches), train("cpu", batches))
+
+
+def test_a_lost_gradient_is_made_afresh_without_an_optimizer():
+    table = torch.ones(2).to("tvm").requires_grad_()
+    table[on_device([2])].sum().backward()
+    with pytest.raises(IndexError):
+        lazy_tvm.synchronize()
+    table[on_device([1])].sum().backward()
+    assert table.grad.tolist() == [0, 1]
+
+
 def test_a_loop_that_runs_ahead_sees_each_bad_batch_once(model):
     training, errors = Training(model, OPTIMIZERS["adam"], "tvm"), 0
     for step in range(60):

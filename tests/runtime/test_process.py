@@ -60,18 +60,18 @@ def test_exit_with_minutes_of_work_pending():
     result = run_script(
         """
         import threading, torch, lazy_tvm
-        lazy_tvm.config.max_queued_steps = 5000
-        x = torch.ones(2048, 2048).to("tvm")
+        lazy_tvm.config.max_queued_steps = 2000
+        x = torch.ones(4096, 4096).to("tvm")
 
         def step():
-            x.copy_(x @ x / 2048)
+            x.copy_(x @ x / 4096)
             lazy_tvm.mark_step()
 
         def wait_for_ever():
             while True:
                 lazy_tvm.synchronize()
 
-        for _ in range(3000):
+        for _ in range(1000):
             step()
         threading.Thread(target=wait_for_ever, daemon=True).start()
         """
