@@ -46,7 +46,7 @@ class _Traced(torch.Tensor):
             shadow.stride(),
             shadow.storage_offset(),
             dtype=shadow.dtype,
-            device="cpu",
+            device=torch.device("cpu"),
         )
         tensor.shadow, tensor.contents = shadow, contents
         return tensor
