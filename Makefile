@@ -69,6 +69,7 @@ bench: setup build ## Time the workloads beside eager and Inductor
 conformance: setup build ## Compare with the CPU on the scenarios and on PyTorch's OpInfo database
 	$(RUN) conformance/run_cases.py
 	$(RUN) conformance/error_inputs.py
+	$(RUN) conformance/written_forms.py
 	$(RUN) conformance/opinfo.py $(ARGS)
 
 pretrained: setup build ## Download three pretrained models and compare them with the CPU

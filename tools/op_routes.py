@@ -21,42 +21,7 @@ LEFT_OUT = re.compile(
     r"|q_(scale|zero|per)|qscheme|int_repr|_csr|_coo|spdiags|dep_token"
 )
 COMPOSITE_KEYS = ["CompositeImplicitAutograd", "CompositeExplicitAutograd"]
-
-INTRODUCTION = f"""\
-# The route of each op
-
-This page lists the ATen ops of torch {TORCH} that have a CPU kernel or a rule, and all of Core ATen.
-`make docs` generates it. An op's in-place and `out=` forms share its row.
-
-| Route | What happens | Counted in `metrics()` |
-|---|---|---|
-| rule | A rule in `lazy_tvm/ops` turns it into kernels | `kernel_launches` |
-| decomposed | It is recorded whole, and the compiler splits it into ops that have rules | `kernel_launches` |
-| composite | PyTorch splits it at the call, and each part takes its own route. So does any op not listed here | as its parts |
-| device | The extension handles it: storage, copies, reads, random draws, or calls of other ops | as its parts |
-| view | It changes sizes and strides, and records nothing | nothing |
-| fallback | The tape is flushed, and ATen runs the op on the host. `LAZY_TVM_STRICT=1` raises instead | `fallbacks` |
-
-## Arguments that change the route
-
-| Arguments | Result |
-|---|---|
-| Complex, float8, `uint16`, `uint32` or `uint64` tensors | fallback |
-| A boolean mask as an index, except to assign one value (`x[mask] = 0`) | fallback |
-| Linear or cubic interpolation of `uint8` | fallback |
-| The gradient of `embedding_bag` with `scale_grad_by_freq=True` | fallback |
-| `embedding` with `max_norm` and a `norm_type` that is infinite or not positive | fallback |
-| `polygamma` of an order above 8 | fallback |
-| Sparse, quantized or nested tensors, and `sparse=True` gradients | `NotImplementedError` |
-
-## Checking the routes
-
-| Command | Compares with the CPU |
-|---|---|
-| `make test ARGS=tests/ops` | Every Core ATen op, layers with their gradients, special values and bad calls |
-| `make conformance ARGS=--backward` | The scenarios, then OpInfo's bad calls and its samples in float32 |
-| `make conformance ARGS="--backward --dtype bfloat16 --seed 1"` | The same in another dtype, on other samples |
-"""
+INTRODUCTION = Path(__file__).with_suffix(".md").read_text().format(torch=TORCH)
 
 
 def route(name, op):

@@ -108,12 +108,10 @@ def lerp(start: Value, end: Value, weight: Value) -> Value:
 
 
 def _integer_power(x: Value, exponent: Value) -> Value:
-    result, square = constant(1, x.dtype), x
-    for bit in range(8 * x.dtype.itemsize - 1 + (x.dtype == torch.uint8)):
-        result = where((exponent.apply("shr", bit) & 1).ne(0), result * square, result)
-        square = square * square
     unit = x.eq(1) | x.eq(-1)
-    return where(exponent < 0, where(unit, where((exponent & 1).ne(0), x, 1), 0), result)
+    return where(
+        exponent < 0, where(unit, where((exponent & 1).ne(0), x, 1), 0), x.apply("pow", exponent)
+    )
 
 
 @lowers(aten.pow.Tensor_Tensor, aten.pow.Scalar)

@@ -11,10 +11,9 @@ import torch
 
 from lazy_tvm.graph.index import Index
 from lazy_tvm.graph.primitives import concatenate, reduce, scatter
-from lazy_tvm.graph.value import Value, constant, where
+from lazy_tvm.graph.value import HALVES, Value, constant, where
 from lazy_tvm.ops.indexing import Pick, Position
-from lazy_tvm.ops.promotion import widen
-from lazy_tvm.ops.registry import aten, lowers
+from lazy_tvm.ops.registry import UnsupportedError, aten, lowers
 from lazy_tvm.ops.resampling import cubic_filter
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -71,7 +70,7 @@ def _taps(coordinate: Value, size: int, mode: int, padding: int, corners: bool) 
 
 
 def _product(factors: Sequence[Value]) -> Value:
-    return functools.reduce(Value.__mul__, factors)
+    return functools.reduce(Value.__mul__, reversed(factors))
 
 
 def _position(x: Value) -> Position:
@@ -86,7 +85,7 @@ def _corners(
 ) -> Iterator[tuple[tuple[_Tap, ...], list[Value], Value]]:
     """For each neighbour of the points: its taps, its places, and whether it is in the input."""
     shape, space = (*x.shape[:2], *grid.shape[1:-1]), x.shape[2:]
-    coordinates = [widen(grid).select(-1, k).unsqueeze(1) for k in reversed(range(len(space)))]
+    coordinates = [grid.select(-1, k).unsqueeze(1) for k in reversed(range(len(space)))]
     by_dim = [_taps(c, n, mode, padding, corners) for c, n in zip(coordinates, space, strict=True)]
     for taps in itertools.product(*by_dim):
         inside = [(t.place >= 0) & (t.place < n) for t, n in zip(taps, space, strict=True)]
@@ -96,26 +95,30 @@ def _corners(
 
 @lowers(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, corners: bool) -> Value:
+    """Half types are not widened: eager rounds the positions too, and so samples elsewhere."""
+    if x.dtype in HALVES and mode == _CUBIC:
+        raise UnsupportedError("eager rounds each term of these sums, in an order of its own")
     shares = [
-        where(inside, widen(x).gather(places, _position(x)), 0) * _product([t.weight for t in taps])
+        where(inside, x.gather(places, _position(x)), 0) * _product([t.weight for t in taps])
         for taps, places, inside in _corners(x, grid, mode, padding, corners)
     ]
-    return functools.reduce(Value.__add__, shares).cast(x.dtype)
+    return functools.reduce(Value.__add__, shares)
 
 
 @lowers(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
 def grid_sample_backward(
     grad: Value, x: Value, grid: Value, mode: int, padding: int, corners: bool, _: object
 ) -> tuple[Value, Value]:
-    grad = widen(grad)
+    if x.dtype in HALVES:
+        raise UnsupportedError("eager rounds each term of these sums, in an order of its own")
     of_input = constant(0, grad.dtype, x.shape)
     of_grid = [constant(0, grad.dtype, grad.shape)] * (x.rank - 2)
     for taps, places, inside in _corners(x, grid, mode, padding, corners):
         weights = [tap.weight for tap in taps]
         share = where(inside, grad * _product(weights), 0)
         of_input = scatter(of_input, share, _position(x), places, "add")
-        element = where(inside, widen(x).gather(places, _position(x)), 0)
+        element = where(inside, x.gather(places, _position(x)), 0)
         for dim, tap in enumerate(taps if mode != _NEAREST else ()):
             of_grid[dim] += element * _product([tap.slope, *weights[:dim], *weights[dim + 1 :]])
     columns = [reduce(each * grad, "add", [1]).unsqueeze(-1) for each in reversed(of_grid)]
-    return of_input.cast(x.dtype), concatenate(columns, -1).cast(grid.dtype)
+    return of_input, concatenate(columns, -1)

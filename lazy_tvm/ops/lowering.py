@@ -83,6 +83,8 @@ def _invoke(
     if isinstance(results, Mutation):
         updates = [(given[name], value) for name, value in results.updates.items()]
         results = results.results
+        if outs := [given[a.name] for a in schema if a.is_out and functional is not op]:
+            updates, results = [*updates, (outs, results)], None
     elif functional is not op:
         updates, results = [(written, results)], None
     else:

@@ -17,6 +17,8 @@ from lazy_tvm.ops.registry import UnsupportedError, aten, lowers
 
 # Up to this whole factor, eager's float32 arithmetic picks just what integer division does.
 _LARGEST_EXACT_FACTOR = 8
+# Eager has a kernel of its own for results whose height and width add up to no more than this.
+_SMALL_IMAGE = 128
 
 
 class _Dim(NamedTuple):
@@ -25,6 +27,9 @@ class _Dim(NamedTuple):
     corners: bool  # whether the first and last samples of the two sides coincide
     scale: float | None
     dtype: torch.dtype
+    # Whether plain nearest ignores a scale that rounds to the same size or to double. Eager's
+    # kernels differ: those of gradients and of small images do.
+    snaps: bool
 
     @property
     def step(self) -> float:
@@ -62,7 +67,8 @@ _Kind = Callable[[_Dim], _Taps | int]
 
 def _nearest(offset: float, at: _Dim) -> _Taps | int:
     factor, rest = divmod(at.outputs, at.inputs)
-    if not rest and factor <= _LARGEST_EXACT_FACTOR and at.scale in (None, factor):
+    exact = factor <= _LARGEST_EXACT_FACTOR and at.scale in (None, factor)
+    if not rest and (exact or (at.snaps and not offset and factor <= 2)):
         return factor
     outputs, _ = at.counts(1)
     return _Taps(((outputs + offset) * at.step).cast(torch.float32).cast(torch.int64))
@@ -104,7 +110,9 @@ def _lanczos_filter(distance: Value) -> Value:
     return where(x.eq(0), 1, where(distance.apply("abs") < 3, lobes, 0))
 
 
-def _antialiased(radius: int, filter: Callable[[Value], Value], at: _Dim) -> _Taps:
+def _antialiased(radius: int, filter: Callable[[Value], Value], at: _Dim) -> _Taps | int:
+    if at.inputs == at.outputs:
+        return 1
     stretch = max(at.step, 1)
     outputs, taps = at.counts(2 * math.ceil(radius * stretch) + 1)
     centre = (outputs + 0.5) * at.step
@@ -116,14 +124,18 @@ def _antialiased(radius: int, filter: Callable[[Value], Value], at: _Dim) -> _Ta
 
 
 def _dims(
-    x: Value, inputs: Sequence[int], outputs: Sequence[int], options: Sequence[float | None]
+    x: Value,
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    options: Sequence[float | None],
+    snaps: bool,
 ) -> list[_Dim]:
     """`options` is a scale for each dim, after align_corners if the op takes that."""
     corners = len(options) > len(outputs) and bool(options[0])
     dtype = widened(x.dtype) if x.dtype.is_floating_point else torch.float32
     scales = [scale if scale and scale > 0 else None for scale in options[-len(outputs) :]]
     sizes = zip(inputs[2:], outputs, scales, strict=True)
-    return [_Dim(n, m, corners, scale, dtype) for n, m, scale in sizes]
+    return [_Dim(n, m, corners, scale, dtype, snaps) for n, m, scale in sizes]
 
 
 def _repeated(x: Value, dim: int, times: int) -> Value:
@@ -132,8 +144,8 @@ def _repeated(x: Value, dim: int, times: int) -> Value:
 
 
 def _forward(kind: _Kind, x: Value, outputs: Sequence[int], *options: float | None) -> Value:
-    result = widen(x)
-    for dim, at in reversed(list(enumerate(_dims(x, x.shape, outputs, options), 2))):
+    result, small = widen(x), len(outputs) == 2 and sum(outputs) <= _SMALL_IMAGE
+    for dim, at in reversed(list(enumerate(_dims(x, x.shape, outputs, options, small), 2))):
         taps = kind(at)
         if isinstance(taps, int):
             result = _repeated(result, dim, taps)
@@ -150,7 +162,7 @@ def _backward(
     kind: _Kind, grad: Value, outputs: Sequence[int], inputs: Sequence[int], *options: float | None
 ) -> Value:
     result = widen(grad)
-    for dim, at in enumerate(_dims(grad, inputs, outputs, options), 2):
+    for dim, at in enumerate(_dims(grad, inputs, outputs, options, snaps=True), 2):
         before, after, taps = result.shape[:dim], result.shape[dim + 1 :], kind(at)
         if isinstance(taps, int):
             result = reduce(result.reshape((*before, at.inputs, taps, *after)), "add", [dim + 1])

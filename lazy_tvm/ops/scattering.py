@@ -198,15 +198,14 @@ def nonzero_static(x: Value, size: int, fill_value: int = -1) -> Value:
 
 @lowers(aten.histc.default)
 def histc(x: Value, bins: int, min: Scalar, max: Scalar) -> Value:
-    values = flat(widen(x))
-    low, high = as_value(min, x.dtype).cast(values.dtype), as_value(max, x.dtype).cast(values.dtype)
+    values, low, high = flat(x), as_value(min, x.dtype), as_value(max, x.dtype)
     if x.numel:
         unset = low.eq(high)
-        low = where(unset, reduce(values, "min", [0]), low)
-        high = where(unset, reduce(values, "max", [0]), high)
+        low = where(unset, reduce(widen(values), "min", [0]).cast(x.dtype), low)
+        high = where(unset, reduce(widen(values), "max", [0]).cast(x.dtype), high)
     low, high = where(low.eq(high), low - 1, low), where(low.eq(high), high + 1, high)
     check((low - low).ne(0) | (high - high).ne(0) | (high < low))
-    places = ((values - low) * bins / (high - low)).cast(torch.int64)
+    places = ((values - low) * constant(bins, x.dtype) / (high - low)).cast(torch.int64)
     inside = ((values >= low) & (values <= high)).cast(torch.int64)
     counts = scatter(
         constant(0, torch.int64, [bins]), inside, in_place_of(0, bins), [places], "add"

@@ -45,8 +45,9 @@ ROWS_OF_OPS = {
         V,
     ),
     **each(
-        "add.Scalar sub.Scalar mul.Scalar div.Scalar fmod.Scalar remainder.Scalar pow.Tensor_Scalar "
-        "eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar clamp fill.Scalar full_like",
+        "add.Scalar sub.Scalar mul.Scalar div.Scalar fmod.Scalar remainder.Scalar clamp "
+        "eq.Scalar ne.Scalar lt.Scalar le.Scalar gt.Scalar ge.Scalar fill.Scalar full_like "
+        "pow.Tensor_Scalar",
         X,
         0.3,
     ),

@@ -54,6 +54,7 @@ POOLING = {
 RESAMPLING = {
     "nearest, doubled": row(F.interpolate, LAST, scale_factor=2),
     "nearest": row(F.interpolate, SIGNAL, scale_factor=1.7),
+    "nearest, nearly doubled": row(F.interpolate, IMAGE, scale_factor=(1.1, 2.05)),
     "nearest exact": row(F.interpolate, VOLUME, (3, 9, 6), mode="nearest-exact"),
     "linear": row(F.interpolate, SIGNAL, 7, mode="linear", align_corners=True),
     "bilinear": row(F.interpolate, IMAGE, scale_factor=(2.3, 0.6), mode="bilinear"),
@@ -162,6 +163,12 @@ WITHOUT_GRADIENTS = {
     "put": row(torch.Tensor.put_, X, PLACES, Y[:3, :3], accumulate=True),
     "in place into a view": row(
         lambda x, i, y: x[1:].t().index_copy_(0, i, y), X, ROWS[:2], Y[:2, :3]
+    ),
+    "batch norm out": row(
+        lambda x, *stats: torch.native_batch_norm(
+            x, None, None, *stats[:2], True, 0.1, 1e-5, out=stats[2:]
+        ),
+        *(X, Y[0], Y[1].abs(), Y, Y[2], Y[3]),
     ),
     "out": row(lambda x, a, b: torch.topk(x, 2, out=(a, b)), X, X[:0, 0], ROWS[:0]),
 }

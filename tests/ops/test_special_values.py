@@ -45,8 +45,8 @@ UNARY = (
 )
 BINARY = named(
     torch,
-    "add sub mul div floor_divide remainder fmod pow atan2 hypot copysign nextafter maximum minimum "
-    "fmax fmin eq ne lt le gt ge logaddexp logaddexp2 xlogy heaviside logical_and logical_xor",
+    "add sub mul div floor_divide remainder fmod pow atan2 hypot copysign nextafter maximum "
+    "minimum fmax fmin eq ne lt le gt ge logaddexp logaddexp2 xlogy heaviside logical_and logical_xor",
 ) | {"trunc divide": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 # Between the two zeros, eager's own choice depends on rounding, or on how its loop is vectorised.
 EITHER_ZERO = {
@@ -137,6 +137,11 @@ def test_integers_at_the_ends_of_their_range(dtype):
     # The lowest value over -1 kills eager's process.
     cases = [(a, b) for a in values for b in values if b and (a, b) != (low, -1)]
     assert_same(functions, *pairs(cases, dtype))
+
+
+def test_integer_powers_of_scalars():
+    functions = {"base": lambda x: 3**x, "both": lambda x: x[1] ** x[2], "fixed": lambda x: x**7}
+    assert_same(functions, torch.tensor([0, 5, 39, 64, (1 << 62) + 1, -2]))
 
 
 def test_the_lowest_integer_over_minus_one_wraps():

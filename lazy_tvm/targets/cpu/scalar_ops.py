@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from lazy_tvm.targets.cpu import vector_math
-from lazy_tvm.targets.cpu.tir import Register
+from lazy_tvm.targets.cpu.tir import Register, Variable
 
 
 def register_type(dtype: torch.dtype) -> str:
@@ -111,6 +111,21 @@ def _shift_right(a: Register, count: Register) -> Register:
     return a.fn.select(count > _last_bit(a), 0, shifted) if a.dtype.startswith("u") else shifted
 
 
+def _pow(base: Register, exponent: Register) -> Register:
+    """Integers go by squaring, in a loop: LLVM takes exponential time over a chain of squares."""
+    fn, (base, exponent) = base.fn, base.fn.align(base, exponent)
+    if base.is_float:
+        return fn.libm("pow", base, exponent)
+    result = Variable(fn.constant(1, base.dtype, base.lanes))
+    square, rest = Variable(base), Variable(exponent.max(0))
+    with fn.repeat_while(lambda: rest.get().fold(operator.or_).ne(0)):
+        odd = (rest.get() & 1).ne(0)
+        result.set(fn.select(odd, _mul(result.get(), square.get()), result.get()))
+        square.set(_mul(square.get(), square.get()))
+        rest.set(rest.get() >> 1)
+    return result.get()
+
+
 def _rounding(name: str) -> Callable[[Register], Register]:
     return lambda a: a.fn.intrinsic(name, a) if a.is_float else a
 
@@ -165,6 +180,7 @@ OPS: dict[str, Callable[..., Register]] = {
     "sqrt": lambda a: a.fn.intrinsic("sqrt", a),
     "copysign": lambda a, b: a.fn.intrinsic("copysign", a, b),
     "where": lambda condition, a, b: a.fn.select(condition, a, b),
+    "pow": _pow,
     "logaddexp": _logaddexp,
     "random_bits": _random_bits,
 }
