@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "device/generator.h"
+#include "distributed/hooks.h"
 #include "record/recorder.h"
 #include "runtime/metrics.h"
 #include "runtime/queue.h"
@@ -72,7 +73,11 @@ Step parse_step(py::handle step, const std::vector<uintptr_t>& handles) {
     parsed.kind = Step::kCheck;
     parsed.pointers.push_back(parse_location(step["flag"]));
   } else {
-    parsed.kind = kind == "library" ? Step::kLibrary : Step::kFallback;
+    static const std::map<std::string, Step::Kind> kinds = {
+        {"fallback", Step::kFallback}, {"library", Step::kLibrary}, {"reserve", Step::kReserve},
+        {"start", Step::kStart},       {"finish", Step::kFinish},   {"release", Step::kRelease}};
+    parsed.kind = kinds.at(kind);
+    if (step.contains("lent")) parsed.numbers = field<std::vector<int64_t>>(step, "lent");
     parsed.node = field<int64_t>(step, "node");
     parsed.inputs = parse_tensors(step["inputs"]);
     parsed.outputs = parse_tensors(step["outputs"]);
@@ -140,13 +145,15 @@ py::dict read_metrics(bool reset) {
                   py::arg("recovered_ops") = read(metrics.recovered_ops),
                   py::arg("flushes") = metrics.flushes.read(reset),
                   py::arg("library_calls") = metrics.library_calls.read(reset),
-                  py::arg("fallbacks") = metrics.fallbacks.read(reset));
+                  py::arg("fallbacks") = metrics.fallbacks.read(reset),
+                  py::arg("collectives") = metrics.collectives.read(reset));
 }
 
 void configure(py::handle config) {
   settings.strict = config.attr("strict").cast<bool>();
   settings.max_tape_ops = config.attr("max_tape_ops").cast<int64_t>();
   settings.max_queued_steps = config.attr("max_queued_steps").cast<int64_t>();
+  settings.collective_idle_ms = config.attr("collective_idle_ms").cast<int64_t>();
   settings.max_plans = config.attr("max_plans").cast<int64_t>();
   settings.packed_weight_bytes = config.attr("packed_weight_mb").cast<int64_t>() << 20;
 }
@@ -189,6 +196,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("shut_down", [] { return queue().shut_down(); });
   m.def("hold_worker", [](bool held) { queue().hold(held); });
   m.def("clear_plans", [] { queue().clear_plans(); });
+
+  m.def("drain_collectives", &drain_collectives);
+  m.def("break_off_collectives", &break_off_collectives);
 
   m.def("read_metrics", &read_metrics);
   m.def("default_generator", [] { return default_generator(); });

@@ -28,7 +28,7 @@ from lazy_tvm.passes.kernel import Kernel
 from lazy_tvm.passes.pipeline import optimize
 from lazy_tvm.plan import Draft, Plan, write_plan
 from lazy_tvm.settings import config
-from lazy_tvm.targets import find_target
+from lazy_tvm.targets import Binary, find_target
 
 # LLVM lets go of the GIL, but each of its threads needs tens of megabytes.
 _MOST_BUILD_THREADS = 8
@@ -76,19 +76,35 @@ def draft_plan(tape: Tape) -> Draft:
 
 def _build_missing(store: Store, kernels: Mapping[str, Kernel]) -> list[LoadedKernel]:
     loaded = {key: kernel for key in kernels if (kernel := store.kernel(key))}
-    missing = {key: kernel for key, kernel in kernels.items() if key not in loaded}
+    missing = [key for key in kernels if key not in loaded]
+    claims = store.claims()
+
+    def obtain(key: str) -> tuple[Binary | None, bool]:
+        """The kernel, unless another process is building it, and whether we built it."""
+        with claims.hold(key) as ours:
+            if (binary := store.read_kernel(key)) or not ours:
+                return binary, False
+            binary = target.build(kernels[key])
+            store.write_kernel(key, binary)
+            return binary, True
+
     # Even one kernel is built on another thread, where Ctrl-C cannot leave TVM half imported.
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_BUILD_THREADS), "lazy_tvm build")
     try:
-        try:
-            binaries = pool.map(target.build, missing.values())
-        except RuntimeError:  # Python is exiting, and starts no more threads
-            binaries = map(target.build, missing.values())
-        for key, binary in zip(missing, binaries, strict=True):
-            loaded[key] = store.add_kernel(key, binary)
-            counts["kernels_built"] += 1
+        while missing:
+            try:
+                results = pool.map(obtain, missing)
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                results = map(obtain, missing)
+            for key, (binary, built) in zip(missing, results, strict=True):
+                if binary:
+                    loaded[key] = store.load_kernel(key, binary)
+                counts["kernels_built"] += built
+            if missing := [key for key in missing if key not in loaded]:
+                claims.pause()
     finally:
         pool.shutdown(cancel_futures=True)
+        claims.close()
     return [loaded[key] for key in kernels]
 
 

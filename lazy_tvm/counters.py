@@ -22,6 +22,7 @@ class Metrics:
     flushes: dict[str, int]  # by reason
     library_calls: dict[str, int]  # by op
     fallbacks: dict[str, int]  # by op
+    collectives: dict[str, int]  # on device tensors, by op
 
     def __str__(self) -> str:
         rows = []

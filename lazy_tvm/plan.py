@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lazy_tvm.graph.index import Index
 from lazy_tvm.graph.tape import Tape
+from lazy_tvm.passes.collectives import Loans, phase
 from lazy_tvm.passes.fusion import Group
 from lazy_tvm.passes.kernel import Kernel, KernelCall
 from lazy_tvm.passes.pipeline import Program
@@ -48,11 +49,13 @@ class _Writer:
             call.pointers if call else [self._memory[buffer] for buffer in _operands(group.first)]
             for group, call in zip(groups, calls, strict=True)
         ]
-        temporary = [
-            [b for b in each if b.source is None and b not in self._packed] for each in used
-        ]
+        firsts = [group.first for group in groups]
+        self._loans = Loans(firsts, used, self._memory, self._slots + 1 + len(self._packed))
+        elsewhere = {*self._packed, *self._loans.bases}
+        temporary = [[b for b in each if b.source is None and b not in elsewhere] for each in used]
         self._offsets, self.workspace_bytes = plan_workspace(temporary)
-        self.steps = [self._step(group, call) for group, call in zip(groups, calls, strict=True)]
+        steps = [self._step(group, call) for group, call in zip(groups, calls, strict=True)]
+        self.steps = self._loans.add_steps(steps)
 
     def _location(self, buffer: Buffer, element: int = 0) -> list[int]:
         memory, start = self._memory[buffer], element * buffer.dtype.itemsize
@@ -61,6 +64,8 @@ class _Writer:
             return [slot, start, -1 if offset is None else offset, buffer.dtype.itemsize]
         if memory in self._packed:
             return [self._slots + 1 + self._packed[memory], start, -1, 0]
+        if memory in self._loans.bases:
+            return [self._loans.bases[memory], start, -1, 0]
         return [self._slots, self._offsets[memory] + start, -1, 0]
 
     def _step(self, group: Group, call: KernelCall | None) -> dict[str, Any]:
@@ -82,7 +87,7 @@ class _Writer:
             {"location": self._location(buffer), "sizes": result.shape, "strides": result.strides}
             for buffer, result in zip(stage.buffers, results, strict=True)
         ]
-        kind = "library" if spec.library else "fallback"
+        kind = phase(stage) or ("library" if spec.library else "fallback")
         return {"kind": kind, "node": spec.node, "inputs": inputs, "outputs": outputs}
 
     def _launch(self, stage: Stage, call: KernelCall) -> dict[str, Any]:

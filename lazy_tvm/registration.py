@@ -8,7 +8,7 @@ import sys
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lazy_tvm import compiler, device, recovery, steps
+from lazy_tvm import compiler, device, distributed, recovery, steps
 from lazy_tvm._extension import _C
 from lazy_tvm.ops import recorded_ops
 from lazy_tvm.settings import config
@@ -48,3 +48,4 @@ def register() -> None:
     _C.on_failure(recovery.forget_lost_state)
     register_optimizer_step_post_hook(steps.cut_unmarked_loop)
     atexit.register(_shut_down)
+    distributed.register()  # last, so that its exit handler runs first

@@ -37,6 +37,9 @@ class Config:
     max_plans: int = field(default=1024, metadata={"least": 1})
     # Weights that are read twice with no write between stay packed for GEMM, up to this much.
     packed_weight_mb: int = field(default=1024, metadata={"least": 0})
+    # A collective is flushed once the program has recorded nothing for this long, as peers may be
+    # waiting. Less would cut a step wherever the program is briefly held up, and so recompile.
+    collective_idle_ms: int = field(default=1000, metadata={"least": 1})
 
     def __setattr__(self, name: str, value: Any) -> None:
         ready = "_ready" in vars(self)

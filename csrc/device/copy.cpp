@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "device/storage.h"
+#include "distributed/hooks.h"
 #include "record/recorder.h"
 #include "runtime/queue.h"
 
@@ -13,6 +14,7 @@ namespace {
 
 // The result may share the device's memory, and is good only until the next flush.
 at::Tensor read(const at::Tensor& tensor) {
+  await_collectives({tensor});
   queue().synchronize("read");
   const auto [slot, offset] = place_of(tensor);
   check_not_lost(*slot);

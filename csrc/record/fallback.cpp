@@ -8,6 +8,7 @@
 
 #include "device/generator.h"
 #include "device/storage.h"
+#include "distributed/hooks.h"
 #include "record/recorder.h"
 #include "record/shapes.h"
 #include "runtime/metrics.h"
@@ -111,6 +112,7 @@ void allow_fallback(const std::string& op) {
 
 void fall_back(const Operator& op, torch::jit::Stack& stack) {
   allow_fallback(op.name);
+  await_collectives(torch::jit::last(stack, op.arguments.size()));
   queue().synchronize("fallback");
   metrics.fallbacks.add(op.name);
 

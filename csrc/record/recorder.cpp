@@ -7,6 +7,7 @@
 #include <map>
 
 #include "device/storage.h"
+#include "distributed/hooks.h"
 #include "record/fallback.h"
 #include "record/shapes.h"
 #include "runtime/queue.h"
@@ -99,6 +100,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
   const size_t count = op.arguments.size();
   const auto arguments = torch::jit::last(stack, count);
   check_devices(op, stack.data() + stack.size() - count);
+  await_collectives(arguments);
   if (!std::ranges::all_of(arguments, fits_the_tape) || needs_mask_counted(op, arguments)) {
     return fall_back(op, stack);
   }

@@ -88,6 +88,9 @@ void Tape::encode(const c10::IValue& value, bool written, const Place*& place) {
     structure.insert(structure.end(), {kObject, static_cast<int64_t>(objects.size()),
                                        static_cast<int64_t>(hash.high)});
     objects.push_back(value);
+  } else if (value.isCapsule()) {  // a collective, of which a plan knows nothing
+    structure.insert(structure.end(), {kObject, static_cast<int64_t>(objects.size()), 0});
+    objects.push_back(value);
   } else {
     structure.push_back(kNone);  // a device too: it can only be ours
   }

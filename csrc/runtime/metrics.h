@@ -33,7 +33,7 @@ class Tally {
 
 struct Metrics {
   std::atomic<int64_t> cache_hits{0}, kernel_launches{0}, recovered_ops{0};
-  Tally flushes, library_calls, fallbacks;
+  Tally flushes, library_calls, fallbacks, collectives;
 };
 
 inline Metrics& metrics = *new Metrics;  // the worker may outlive static destructors

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "distributed/hooks.h"
 #include "runtime/metrics.h"
 #include "runtime/replay.h"
 #include "runtime/settings.h"
@@ -47,7 +48,9 @@ class Run {
       target().download(&failed, address(step.pointers[0]), 1);
       return !failed;
     }
-    if (step.kind != Step::kLaunch) {
+    if (step.kind >= Step::kReserve) {
+      run_collective_step(step, tape_, bases_, [&](const Location& at) { return address(at); });
+    } else if (step.kind != Step::kLaunch) {
       call_aten(step);
     } else if (step.packs < 0 || fresh_packs_[step.packs]) {
       launch(step);

@@ -19,7 +19,8 @@
 namespace lazy_tvm {
 
 // The start of `base`, plus `bytes`, plus `scale` times a number of the tape if it has one.
-// Bases count the tape's slots, then the workspace, then each packed buffer.
+// Bases count the tape's slots, then the workspace, each packed buffer, then those that collectives
+// lend.
 struct Location {
   int64_t base, bytes, number, scale;
 };
@@ -30,7 +31,7 @@ struct TensorLocation {
 };
 
 struct Step {
-  enum Kind { kLaunch, kCheck, kFallback, kLibrary };
+  enum Kind { kLaunch, kCheck, kFallback, kLibrary, kReserve, kStart, kFinish, kRelease };
 
   Kind kind = kLaunch;
   // kLaunch. A kCheck fails if the byte at its one pointer is set.
@@ -40,7 +41,8 @@ struct Step {
   std::vector<int64_t> numbers;
   int64_t packs = -1;  // the packed buffer that it fills, unless that is still good
   // kFallback and kLibrary: a node of the tape, its tensor operands, then its written and its new
-  // tensors.
+  // tensors. The last four kinds are a collective's, and have in `numbers` the base that each
+  // tensor's buffer becomes, or -1: see Note [Collectives on the tape].
   int64_t node = 0;
   std::vector<TensorLocation> inputs, outputs;
   // Time spent in it while `settings.time_steps` was on.

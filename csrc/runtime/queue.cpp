@@ -9,6 +9,7 @@
 #include <malloc.h>
 #endif
 
+#include "distributed/hooks.h"
 #include "record/fallback.h"
 #include "runtime/metrics.h"
 #include "runtime/settings.h"
@@ -101,6 +102,16 @@ void Queue::flush(std::string_view reason) {
   Lock lock(mutex_);
   raise_failure(lock);
   if (tape_->nodes.empty()) return;
+  const std::shared_ptr<Job> job = submit(reason, lock);
+  if (job->plan && settings.strict) {
+    for (const Step& step : job->plan->steps) {
+      if (step.kind == Step::kFallback) allow_fallback(job->tape->nodes[step.node].op->name);
+    }
+  }
+  wait_until(lock, [&] { return std::ssize(jobs_) <= settings.max_queued_steps; });
+}
+
+std::shared_ptr<Queue::Job> Queue::submit(std::string_view reason, Lock& lock) {
   if (!started_) std::thread(&Queue::work, this).detach();
   started_ = true;
   seam_.clear();
@@ -123,12 +134,23 @@ void Queue::flush(std::string_view reason) {
   } else {
     compile(*job, lock);
   }
-  if (job->plan && settings.strict) {
-    for (const Step& step : job->plan->steps) {
-      if (step.kind == Step::kFallback) allow_fallback(job->tape->nodes[step.node].op->name);
-    }
+  return job;
+}
+
+void Queue::flush_for_peers(std::string_view reason) {
+  Lock lock(mutex_);
+  if (exiting_thread_ || tape_->nodes.empty()) return;
+  if (failure_) return abandon_collectives(*tape_);  // the program has yet to hear of it
+  try {
+    submit(reason, lock);
+  } catch (const std::exception& error) {
+    TORCH_WARN("lazy_tvm could not compile a graph, and runs it through ATen: ", error.what());
   }
-  wait_until(lock, [&] { return std::ssize(jobs_) <= settings.max_queued_steps; });
+}
+
+size_t Queue::unflushed_ops(int64_t position) {
+  Lock lock(mutex_);
+  return tape_->id == position ? tape_->nodes.size() : 0;
 }
 
 // Whatever interrupts the compiler, the job still runs, through ATen: no recorded work is lost.

@@ -42,6 +42,10 @@ class Queue {
   // This and every wait raise the failure of an earlier step, once.
   void flush(std::string_view reason);
   void synchronize(std::string_view reason);
+  // For a thread that is not the program's: raises nothing, and waits only for a compile.
+  void flush_for_peers(std::string_view reason);
+  // How many ops the tape at this position has, or 0 once it has been flushed.
+  size_t unflushed_ops(int64_t position);
 
   // A point in the program: everything recorded so far.
   int64_t position();
@@ -71,6 +75,7 @@ class Queue {
 
   const char* reason_to_cut();
   std::shared_ptr<Job> cut();
+  std::shared_ptr<Job> submit(std::string_view reason, Lock& lock);
   void compile(Job& job, Lock& lock);
   void wait_until(Lock& lock, c10::function_ref<bool()> done);
   void raise_failure(Lock& lock);

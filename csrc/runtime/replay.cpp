@@ -5,6 +5,7 @@
 
 #include <set>
 
+#include "distributed/hooks.h"
 #include "runtime/metrics.h"
 
 namespace lazy_tvm {
@@ -134,6 +135,7 @@ std::optional<Failure> replay(const Tape& tape, bool recovering, c10::function_r
       }
     } catch (const std::exception& error) {
       Failure failure = describe(op, error);
+      abandon_collectives(tape, node);
       for (size_t i = 0; i < filled.size(); ++i) {
         const Tape::Entry& entry = tape.slots[i];
         if ((entry.flags & kFresh) && (entry.flags & kWritten) && !filled[i]) {
@@ -142,6 +144,7 @@ std::optional<Failure> replay(const Tape& tape, bool recovering, c10::function_r
       }
       return failure;
     }
+    if (is_collective(op)) continue;  // it counts itself
     if (recovering) {
       ++metrics.recovered_ops;
     } else {
@@ -152,6 +155,7 @@ std::optional<Failure> replay(const Tape& tape, bool recovering, c10::function_r
 }
 
 void drop(const Tape& tape) {
+  abandon_collectives(tape);
   for (const Tape::Entry& entry : tape.slots) {
     if ((entry.flags & kFresh) && (entry.flags & kWritten)) entry.slot->lost = true;
   }

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from lazy_tvm.cache.claims import Claims
 from lazy_tvm.cache.disk import Folder
 from lazy_tvm.targets import Binary, Loaded, Target
 
@@ -43,6 +44,7 @@ def _version(fingerprint: str, source: Path) -> str:
 class Store:
     def __init__(self, root: Path, target: Target, limit: Callable[[], int]) -> None:
         self._target, machine = target, target.fingerprint()
+        self._root, self._limit = root, limit
         self._plans = Folder(root, f"plans-{_version(machine, _PACKAGE)}", limit)
         # A kernel's key describes it in full, so only the code generators can change its meaning.
         self._kernels = Folder(root, f"kernels-{_version(machine, _PACKAGE / 'targets')}", limit)
@@ -62,15 +64,20 @@ class Store:
     def kernel(self, key: str) -> LoadedKernel | None:
         if (kernel := self._loaded.get(key)) is not None:
             return kernel
-        if (data := self._kernels.read(key)) is None:
-            return None
-        return self._load(key, Binary(data[_HEADER.size :], *_HEADER.unpack_from(data)))
+        binary = self.read_kernel(key)
+        return self.load_kernel(key, binary) if binary else None
 
-    def add_kernel(self, key: str, binary: Binary) -> LoadedKernel:
+    def claims(self) -> Claims:
+        return Claims(self._root if self._limit() else None)
+
+    def read_kernel(self, key: str) -> Binary | None:
+        data = self._kernels.read(key)
+        return None if data is None else Binary(data[_HEADER.size :], *_HEADER.unpack_from(data))
+
+    def write_kernel(self, key: str, binary: Binary) -> None:
         self._kernels.write(key, _HEADER.pack(binary.tasks, binary.cost) + binary.code)
-        return self._load(key, binary)
 
-    def _load(self, key: str, binary: Binary) -> LoadedKernel:
+    def load_kernel(self, key: str, binary: Binary) -> LoadedKernel:
         kernel = LoadedKernel(self._target.load(binary.code), binary.tasks, binary.cost)
         self._loaded[key] = kernel
         return kernel

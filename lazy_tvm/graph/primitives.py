@@ -10,7 +10,7 @@ store      x                         whether it is a packed weight, worth keepin
 empty                                none; its elements are undefined
 check      a bool                    none; fails the plan if that is true
 attention  operands                  (`Attention`, the scale)
-call       operands                  `Call`
+call       operands                  `Call` or `Collective`
 result     an attention or a call    which of its results
 """
 
@@ -70,6 +70,13 @@ class Call(NamedTuple):
 
     node: int
     library: bool = False
+
+
+class Collective(NamedTuple):
+    """A node of the tape that is the "start" or the "finish" of a collective."""
+
+    node: int
+    phase: str
 
 
 def identity(combine: str, dtype: torch.dtype) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from lazy_tvm.graph.index import dense_strides
-from lazy_tvm.graph.primitives import Call, Result, several
+from lazy_tvm.graph.primitives import Call, Collective, Result, several
 from lazy_tvm.graph.slots import ReadOnlySlot, WrittenSlot
 from lazy_tvm.graph.tape import HostScalar, Node, Operand, Tape
 from lazy_tvm.graph.value import Graph, Value, as_value
@@ -116,7 +116,8 @@ class _Lowering:
     def add(self, position: int, node: Node) -> None:
         checks = len(self._graph.effects)
         try:
-            writes = self._by_rule(node)
+            ours = node.op.namespace == "lazy_tvm" and node.op.name().endswith("_collective")
+            writes = self._collective(position, node) if ours else self._by_rule(node)
         except UnsupportedError as reason:
             log.info("%s falls back: %s", node.op, reason)
             del self._graph.effects[checks:]
@@ -143,6 +144,14 @@ class _Lowering:
                     f"its rule gave {value} for a result of shape {operand.sizes}"
                 )
         return [(x, value.cast(x.dtype).reshape(x.sizes)) for x, value in writes]
+
+    def _collective(self, position: int, node: Node) -> list[tuple[Operand, Value]]:
+        received = _written(node)
+        starts = node.op.name() == "lazy_tvm::start_collective"
+        sent = [self._read(x) for x in node.arguments[1]] if starts else []
+        results = [Result(x.sizes, x.dtype, dense_strides(x.sizes)) for x in received]
+        spec = Collective(position, "start" if starts else "finish")
+        return list(zip(received, several("call", sent, spec, results), strict=True))
 
     def _by_aten(self, position: int, node: Node) -> list[tuple[Operand, Value]]:
         operands = [self._read(x) for x in _flatten(node.arguments) if isinstance(x, Operand)]

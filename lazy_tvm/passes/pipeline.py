@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lazy_tvm.graph.value import Graph, Value
+from lazy_tvm.passes.collectives import refill_buckets
 from lazy_tvm.passes.fusion import Group, fuse
 from lazy_tvm.passes.homes import assign_homes
 from lazy_tvm.passes.inlining import choose_stored
@@ -23,6 +24,7 @@ class Program(NamedTuple):
 def optimize(graph: Graph, prepare: Callable[[list[Value], set[Value]], None]) -> Program:
     """`prepare` is the target's chance to rewrite nodes for its own kernels."""
     join_products([*graph.outputs.values(), *graph.effects])
+    refill_buckets(graph)
     homes = assign_homes(graph)
     roots = [*homes.outputs.values(), *graph.overwritten.values(), *graph.effects]
     prepare(reachable(roots), set(graph.overwritten.values()))

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from lazy_tvm.graph.index import axes, axis, dense_strides, dot
 from lazy_tvm.graph.value import Source
+from lazy_tvm.passes.collectives import overlap
 from lazy_tvm.passes.epilogues import favour_epilogues
 from lazy_tvm.passes.expression import Pool
 from lazy_tvm.passes.stage import FOLDED, OUTER, Buffer, Stage
@@ -93,6 +94,11 @@ def _sort(pool: Pool, stages: Sequence[Stage]) -> list[Stage]:
             readers[buffer].append(stage)
     fallible = sum(stage.kind in ("check", "call") for stage in stages)
     missing = {stage: sum(b.producer is not None for b in _needs(stage)) for stage in stages}
+    followers: dict[Stage, list[Stage]] = defaultdict(list)
+    for stage in stages:
+        missing[stage] += len(stage.after)
+        for earlier in stage.after:
+            followers[earlier].append(stage)
     unread = {buffer: len(each) for buffer, each in readers.items()}
     ready = [position[stage] for stage in stages if not missing[stage]]
     waiting: dict[Buffer, Stage] = {}  # by the buffer that each would overwrite
@@ -125,7 +131,7 @@ def _sort(pool: Pool, stages: Sequence[Stage]) -> list[Stage]:
         for buffer in needed:
             unread[buffer] -= 1
             wake(buffer)
-        for reader in (reader for buffer in stage.buffers for reader in readers[buffer]):
+        for reader in [*(r for b in stage.buffers for r in readers[b]), *followers.get(stage, ())]:
             missing[reader] -= 1
             if not missing[reader]:
                 heapq.heappush(ready, position[reader])
@@ -142,7 +148,7 @@ def schedule(
     outputs: Mapping[Source, Buffer],
     existing: Mapping[Source, Buffer],
 ) -> Schedule:
-    ordered = _sort(pool, favour_epilogues(_untangle(pool, stages)))
+    ordered = _sort(pool, overlap(favour_epilogues(_untangle(pool, stages))))
     memory: dict[Buffer, Buffer] = {}
     for stage in ordered:
         for buffer, _ in stage.reads:

@@ -46,6 +46,7 @@ class Stage:
     store: Index = field(default_factory=Index)
     attr: Any = None
     packs: bool = False  # a packed weight, which the runtime may keep
+    after: list[Stage] = field(default_factory=list)  # must run first, though it reads none
 
     reads: list[tuple[Buffer, Index]] = field(init=False)
     nodes: list[Expression] = field(init=False)

@@ -1,0 +1,76 @@
+"""Process groups: which back end carries "tvm" tensors, and what is run before one ends."""
+
+import atexit
+import functools
+import sys
+import threading
+from typing import Any
+
+import torch.distributed as dist
+
+from lazy_tvm._extension import _C
+
+# What carries the tensors of every target so far. A GPU target would name NCCL.
+_BACKEND = "gloo"
+
+
+def _drain_at_exit() -> None:
+    """Peers may still need what this rank has recorded. If it is failing, they get an error."""
+    try:
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        if not crashed:
+            _C.drain_collectives(0)
+    except Exception as error:
+        print(f"lazy_tvm: a step failed, and nothing read its results. {error}", file=sys.stderr)
+    finally:
+        _C.break_off_collectives()
+
+
+def _drain_before_shutdown() -> None:
+    """`destroy_process_group` may have been imported by name already, but it calls this."""
+    shutdown = dist.ProcessGroup.shutdown
+
+    @functools.wraps(shutdown)
+    def drained(group: Any) -> None:
+        try:
+            _C.drain_collectives(group._id())
+        finally:
+            shutdown(group)
+
+    dist.ProcessGroup.shutdown = drained  # type: ignore[method-assign, assignment]
+
+
+def _serve_the_host_by_default() -> None:
+    """With no back end named, PyTorch would serve the accelerator alone, which is now ours."""
+    config = dist.distributed_c10d.BackendConfig
+    initialize = config.__init__
+
+    @functools.wraps(initialize)
+    def with_host(self: Any, backend: Any) -> None:
+        initialize(self, backend)
+        if str(backend) == dist.Backend.UNDEFINED:
+            self.device_backend_map = {"cpu": dist.Backend.GLOO} | self.device_backend_map
+
+    config.__init__ = with_host  # type: ignore[method-assign]
+
+
+def register() -> None:
+    backend = dist.Backend
+    # An alias. A registered plug-in would change the default back end of groups such as "cpu:gloo".
+    backend.TVM = _BACKEND  # type: ignore[attr-defined]
+    backend.backend_list.append("tvm")
+    backend.backend_capability[_BACKEND].append("tvm")
+    backend.backend_capability["tvm"] = backend.backend_capability[_BACKEND]
+    backend.default_device_backend_map["tvm"] = _BACKEND
+    _serve_the_host_by_default()
+    _drain_before_shutdown()
+    atexit.register(_drain_at_exit)
+    # A process that multiprocessing has forked runs these handlers, but not atexit's.
+    threading._register_atexit(_drain_when_alone)  # type: ignore[attr-defined]
+
+
+def _drain_when_alone() -> None:
+    """These handlers run before other threads have ended, and those may still be training."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if all(thread.daemon for thread in others):
+        _drain_at_exit()

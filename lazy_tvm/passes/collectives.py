@@ -1,0 +1,180 @@
+"""When a plan's collectives run, and in whose memory.
+
+See Note [Collectives on the tape] in csrc/distributed/hooks.h.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from lazy_tvm.graph.index import axes, dense_strides, dot
+from lazy_tvm.graph.layout import is_dense
+from lazy_tvm.graph.primitives import Collective, empty
+from lazy_tvm.graph.value import Graph, Value
+from lazy_tvm.passes.order import reachable
+from lazy_tvm.passes.stage import Buffer, Stage
+
+# A finish that nothing needs yet lets this many later collectives start. Each holds its buffers.
+_MOST_OVERTAKING = 2
+
+
+def _range_written(scatter: Value) -> tuple[int, int] | None:
+    offset, combine, _ = scatter.attr
+    shape = scatter.inputs[1].shape
+    strides = offset.strides(len(shape))
+    if combine or strides is None or not is_dense(shape, strides):
+        return None
+    return offset.constant, offset.constant + scatter.inputs[1].numel
+
+
+def refill_buckets(graph: Graph) -> None:
+    """A bucket that is overwritten piece by piece, and then sent, needs no copy of what it held."""
+    calls = [x for x in graph.effects if x.op == "call" and isinstance(x.attr[0], Collective)]
+    if not calls:
+        return
+    roots = [*graph.outputs.values(), *graph.effects]
+    users = Counter(operand for value in reachable(roots) for operand in value.inputs)
+    users.update(roots)
+    for sent in (operand.address()[0] for call in calls for operand in call.inputs):
+        node, ranges = sent, []
+        while node.op == "scatter" and (written := _range_written(node)):
+            ranges.append(written)
+            base = node.inputs[0]
+            if base.op == "input":
+                starts, ends = zip(*sorted(ranges), strict=True)
+                if (*starts, sent.numel) == (0, *ends):
+                    node.inputs = (empty(base.shape, base.dtype), *node.inputs[1:])
+            if users[base] > 1:  # something sees it half filled
+                break
+            node = base
+
+
+def phase(stage: Stage) -> str | None:
+    """Whether a collective's stage is its "start" or its "finish"."""
+    spec = stage.attr[0] if stage.kind == "call" else None
+    return spec.phase if isinstance(spec, Collective) else None
+
+
+def _can_fail_alone(stage: Stage) -> bool:
+    return stage.kind in ("check", "call") and not phase(stage)
+
+
+def _producers(stage: Stage) -> Iterator[Stage]:
+    read = [*(b for b, _ in stage.reads), *(b.overwrites for b in stage.buffers)]
+    return (buffer.producer for buffer in read if buffer and buffer.producer)
+
+
+def _hoist_checks(stages: Sequence[Stage]) -> list[Stage]:
+    """Results are kept until the last check, so run those that need none before the first."""
+    first = next((k for k, stage in enumerate(stages) if phase(stage) == "finish"), len(stages))
+    independent = set(stages[:first])
+    for stage in stages[first:]:
+        if stage.kind != "call" and all(each in independent for each in _producers(stage)):
+            independent.add(stage)
+    hoisted: set[Stage] = set()
+    for stage in reversed(stages[first:]):
+        if stage in hoisted or (stage.kind == "check" and stage in independent):
+            hoisted.update([stage, *_producers(stage)])
+    return [*stages[:first], *sorted(stages[first:], key=lambda stage: stage not in hoisted)]
+
+
+def overlap(stages: Sequence[Stage]) -> Sequence[Stage]:
+    """Say what each collective must follow, and let other work go ahead of each finish."""
+    if not any(map(phase, stages)):
+        return stages
+    ordered: list[Stage] = []
+    last_start: list[Stage] = []
+    fallible: list[Stage] = []
+    held: deque[tuple[int, Stage]] = deque()
+    starts = 0
+    for stage in _hoist_checks(stages):
+        if phase(stage) == "finish":
+            stage.after = last_start
+            held.append((starts, stage))
+            continue
+        ordered.append(stage)
+        if phase(stage) == "start":
+            stage.after, last_start, fallible = [*last_start, *fallible], [stage], []
+            starts += 1
+            while held and starts - held[0][0] >= _MOST_OVERTAKING:
+                ordered.append(held.popleft()[1])
+        elif _can_fail_alone(stage):
+            fallible.append(stage)
+    return [*ordered, *(stage for _, stage in held)]
+
+
+class Loans:
+    """The temporaries that lie in a collective's own buffers, and so need no copy to or from them.
+
+    `steps` has each step's first stage, and `used` the memory that it touches.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Stage],
+        used: Sequence[Collection[Buffer]],
+        memory: Mapping[Buffer, Buffer],
+        first_base: int,
+    ) -> None:
+        self.bases: dict[Buffer, int] = {}
+        self._first_base = first_base
+        self._lent: dict[int, list[int]] = {}
+        self._reserves: dict[int, list[int]] = defaultdict(list)
+        self._releases: dict[int, list[int]] = defaultdict(list)
+        if not any(map(phase, steps)):
+            return
+        last = {b: place for place, each in enumerate(used) for b in each}
+        first = {b: place for place, each in reversed(list(enumerate(used))) for b in each}
+        versions = Counter(memory.values())
+        # Until here a replay may need the results, unchanged.
+        last_check = max((k for k, stage in enumerate(steps) if _can_fail_alone(stage)), default=0)
+        for place, stage in enumerate(steps):
+            if phase(stage) == "start":
+                reads = Counter(used[place])
+                sent = [b and memory[b] for b in _read_whole(stage)]
+                lent = self._lend(
+                    place, [b and last[b] == place and reads[b] == 1 for b in sent], sent
+                )
+                if lent:
+                    self._reserves[min(first[b] for b in lent)].append(place)
+            elif phase(stage) == "finish":
+                fits = [versions[b] == 1 or place > last_check for b in stage.buffers]
+                lent = self._lend(place, fits, stage.buffers)
+                self._releases[max(place, last_check, *(last[b] for b in lent))].append(place)
+
+    def _lend(
+        self, place: int, fits: Sequence[Any], buffers: Sequence[Buffer | None]
+    ) -> list[Buffer]:
+        lent, self._lent[place] = [], []
+        for fit, buffer in zip(fits, buffers, strict=True):
+            base = -1
+            if fit and buffer and buffer.source is None and buffer not in self.bases:
+                base = self.bases[buffer] = self._first_base + len(self.bases)
+                lent.append(buffer)
+            self._lent[place].append(base)
+        return lent
+
+    def add_steps(self, steps: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+        def bare(kind: str, place: int) -> dict[str, Any]:
+            node, lent = steps[place]["node"], self._lent[place]
+            return {"kind": kind, "node": node, "inputs": [], "outputs": [], "lent": lent}
+
+        result = []
+        for place, step in enumerate(steps):
+            result += [bare("reserve", each) for each in self._reserves.get(place, ())]
+            result.append(step | {"lent": self._lent[place]} if place in self._lent else step)
+            result += [bare("release", each) for each in self._releases.get(place, ())]
+        return result
+
+
+def _read_whole(stage: Stage) -> Iterator[Buffer | None]:
+    """For each operand, the buffer that holds just that, contiguously."""
+    for load, shape in zip(stage.expressions, stage.attr[1], strict=True):
+        if 0 in shape:
+            yield None
+            continue
+        buffer, index = load.attr
+        whole = index == dot(axes(shape), dense_strides(shape)) and index.high + 1 == buffer.size
+        yield buffer if whole else None
