@@ -19,6 +19,9 @@ import lazy_tvm
 TIMEOUT = datetime.timedelta(seconds=60)
 _LONGEST_TEST_SECONDS = 240
 _PRELOADED = [
+    "lazy_tvm",
+    "lazy_tvm.targets.cpu.codegen",
+    "pytest",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
@@ -31,11 +34,9 @@ def join(folder, name, rank, size, backend=None, timeout=TIMEOUT):
     dist.init_process_group(backend, address, timeout, world_size=size, rank=rank)
 
 
-def _serve(pipe, folder, rank, size, environment):
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+def _serve(pipe, folder, rank, size):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    lazy_tvm.config.cache_dir = environment["LAZY_TVM_CACHE_DIR"]
-    lazy_tvm.config.strict = True
     join(folder, "first", rank, size)
     while job := pipe.recv():
         module, name, arguments = job
@@ -52,14 +53,14 @@ def _serve(pipe, folder, rank, size, environment):
 
 
 class Ranks:
-    def __init__(self, size, folder, cache=None):
+    def __init__(self, size, folder):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["lazy_tvm", *_PRELOADED])
-        environment = {"LAZY_TVM_CACHE_DIR": str(cache or os.environ["LAZY_TVM_CACHE_DIR"])}
+        context.set_forkserver_preload(_PRELOADED)
+        os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # as lazy_tvm itself would
         self.folder, self.processes, self._pipes = Path(folder), [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            arguments = (theirs, folder, rank, size, environment)
+            arguments = (theirs, folder, rank, size)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             theirs.close()

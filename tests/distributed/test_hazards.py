@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from ranks import TIMEOUT
 from test_training import assert_same_state, batch, network, sgd, train
 from torch.nn.parallel import DistributedDataParallel
 
@@ -96,7 +97,7 @@ def test_finding_the_op_at_fault_repeats_no_collective(ranks):
     ranks.run(fails_after_a_collective)
 
 
-def bad_batch(rank, size, folder):
+def bad_batch(rank, size):
     group = dist.new_group()
     model = DistributedDataParallel(network().to("tvm"), process_group=group)
     optimizer = sgd(model)
@@ -118,8 +119,8 @@ def bad_batch(rank, size, folder):
     assert x.tolist() == [size] * 4
 
 
-def test_a_bad_batch_fails_every_rank_and_changes_no_weight(ranks, tmp_path):
-    ranks.run(bad_batch, tmp_path)
+def test_a_bad_batch_fails_every_rank_and_changes_no_weight(ranks):
+    ranks.run(bad_batch)
 
 
 def exits_first(rank, size):
@@ -136,6 +137,23 @@ def test_a_rank_that_exits_first_runs_its_collectives(own_ranks):
     assert own_ranks.reply(0) == (True, ([2] * 4, [2] * 4))
     own_ranks.processes[1].join(60)
     assert own_ranks.processes[1].exitcode == 0
+
+
+def crashes(rank, size):
+    """Rank 1's worker is inside a collective that rank 0 has no mind to join."""
+    if rank == 1:
+        dist.all_reduce(ones())
+        lazy_tvm.mark_step()
+        while not lazy_tvm.metrics().collectives:
+            time.sleep(0.01)
+        sys.last_value = KeyboardInterrupt()  # as Python leaves it, when nothing catches one
+        sys.exit(3)
+
+
+def test_a_crashing_rank_does_not_wait_for_its_peers(own_ranks):
+    own_ranks.send(crashes)
+    own_ranks.processes[1].join(TIMEOUT.total_seconds() / 2)
+    assert own_ranks.processes[1].exitcode == 3
 
 
 def is_killed(rank, size):
