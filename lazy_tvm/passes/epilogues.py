@@ -21,6 +21,8 @@ def _advance_small_stages(stages: Sequence[Stage]) -> list[Stage]:
         rank[stage] = place
         if stage.kind == "contract":
             product = stage
+        elif stage.kind == "map" and stage.buffers[0].size == 1:  # a fused optimizer's step, say
+            rank[stage] = max((rank.get(b.producer, place) for b, _ in stage.reads), default=-1)
         elif product and stage.kind == "map" and not stage.buffers[0].overwrites:
             small = stage.buffers[0].size * _SMALL <= product.buffers[0].size
             if small and all(rank.get(b.producer, place) < rank[product] for b, _ in stage.reads):

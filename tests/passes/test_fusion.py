@@ -31,9 +31,10 @@ def test_bias_and_activation_join_their_product():
     assert launches(lambda x, w, b: F.gelu(x @ w + b), (100, 40), (40, 70), (70,)) == 1
 
 
-def test_an_update_joins_the_product_that_makes_its_gradient():
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_update_joins_the_product_that_makes_its_gradient(fused):
     net = nn.Sequential(*(nn.Linear(80, 80, bias=False) for _ in range(3))).to("tvm")
-    optimizer = torch.optim.AdamW(net.parameters())
+    optimizer = torch.optim.AdamW(net.parameters(), fused=fused)
     for _ in range(3):
         lazy_tvm.reset_metrics()
         net(torch.randn(96, 80).to("tvm")).backward(torch.randn(96, 80).to("tvm"))
@@ -41,7 +42,8 @@ def test_an_update_joins_the_product_that_makes_its_gradient():
         optimizer.zero_grad()
         lazy_tvm.synchronize()
     # Two forward products (nothing reads the third), two input gradients and three updates.
-    assert lazy_tvm.metrics().kernel_launches == 7
+    # A fused optimizer also counts its steps on the device.
+    assert lazy_tvm.metrics().kernel_launches == 7 + 3 * fused
 
 
 def diffuse(u, v):
