@@ -109,8 +109,9 @@ def run_rank(rank, options, folder):
     speed_up = statistics.median(a / b for a, b in zip(times["eager"], times["tvm"], strict=True))
     print(f"speed-up {speed_up:.2f}x (median of {options.rounds} rounds)")
     print(f"relative error: {errors['results']:.1e} in losses, {errors['updates']:.1e} in updates")
-    flushes, collectives = (sum(x.values()) / steps for x in (counts.flushes, counts.collectives))
-    print(f"a step: {flushes:g} flush(es), {collectives:g} collective(s)")
+    for kind in ("flushes", "collectives"):
+        each = (f"{count / steps:g} {name}" for name, count in getattr(counts, kind).items())
+        print(f"{kind} a step: {', '.join(each)}")
     if speed_up < options.need:
         sys.exit(f"needed {options.need}x")
 

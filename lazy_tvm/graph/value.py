@@ -61,6 +61,12 @@ class Graph:
         # The old contents of those that existed.
         self.overwritten: dict[Source, Value] = {}
 
+    def forget(self, value: Value) -> None:
+        """Have an equal node made anew, rather than keep this one in memory until then."""
+        for strides in (None, value.strides):
+            key = (value.op, value.shape, value.dtype, value.inputs, value.attr, strides)
+            self.interned.pop(key, None)
+
     @contextlib.contextmanager
     def building(self) -> Iterator[Graph]:
         token = _building.set(self)

@@ -148,10 +148,24 @@ class _Lowering:
     def _collective(self, position: int, node: Node) -> list[tuple[Operand, Value]]:
         received = _written(node)
         starts = node.op.name() == "lazy_tvm::start_collective"
-        sent = [self._read(x) for x in node.arguments[1]] if starts else []
+        sent = [self._to_send(self._read(x)) for x in node.arguments[1]] if starts else []
         results = [Result(x.sizes, x.dtype, dense_strides(x.sizes)) for x in received]
         spec = Collective(position, "start" if starts else "finish")
         return list(zip(received, several("call", sent, spec, results), strict=True))
+
+    def _to_send(self, x: Value) -> Value:
+        """FSDP puts its shard in a full-size buffer for forward, and in an equal one for backward.
+
+        If those were one node, the whole model would stay in memory between the two.
+        """
+        node = x.address()[0] if x.numel else x
+        if node.numel <= x.numel:
+            return x
+        while node.op == "scatter" or (node.op == "pointwise" and node.attr == "where"):
+            self._graph.forget(node)
+            base = node.inputs[0 if node.op == "scatter" else 2]
+            node = base.address()[0]
+        return x
 
     def _by_aten(self, position: int, node: Node) -> list[tuple[Operand, Value]]:
         operands = [self._read(x) for x in _flatten(node.arguments) if isinstance(x, Operand)]

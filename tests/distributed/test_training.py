@@ -222,6 +222,23 @@ def test_fsdp2(ranks):
     ranks.run(fsdp)
 
 
+def fsdp_memory(rank, size):
+    layers, width = 16, 256
+    model = sharded(nn.Sequential(*(nn.Linear(width, width, k % 2) for k in range(layers))))
+    lazy_tvm.synchronize()
+    torch.tvm.empty_cache()
+    torch.tvm.reset_peak_memory_stats()
+    before = torch.tvm.memory_allocated()
+    model(torch.ones(8, width).to("tvm")).sum().backward()
+    lazy_tvm.synchronize()
+    in_layers = (torch.tvm.max_memory_allocated() - before) / (4 * width * width)
+    assert in_layers - layers / size < layers * 3 / 4, in_layers  # beyond the sharded gradients
+
+
+def test_fsdp2_never_holds_all_the_weights(ranks):
+    ranks.run(fsdp_memory)
+
+
 def tensor_parallel(rank, size):
     reference, styles = network(), {"0": ColwiseParallel(), "2": RowwiseParallel()}
     model = parallelize_module(network().to("tvm"), init_device_mesh("tvm", (size,)), styles)
