@@ -37,6 +37,24 @@ bool fits_the_tape(const c10::IValue& value) {
          value.isString() || value.isDevice();
 }
 
+// The tape has one shape for each operand, so it cannot say what such a tensor was before.
+bool resizes_an_input(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
+                      const Shapes& shapes) {
+  if (shapes.resized.empty()) return false;
+  const auto& declared = op.handle.schema().arguments();
+  std::vector<at::Tensor> written, read;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      if (op.arguments[i].written) written.push_back(tensor);
+      if (!declared[i].is_out()) read.push_back(tensor);
+    });
+  }
+  return std::ranges::any_of(shapes.resized, [&](const auto& resized) {
+    return std::ranges::any_of(
+        read, [&](const at::Tensor& tensor) { return tensor.is_same(written[resized.first]); });
+  });
+}
+
 void prepare_writes(const Operator& op, c10::ArrayRef<c10::IValue> arguments,
                     const Shapes& shapes) {
   size_t position = 0;
@@ -105,7 +123,7 @@ void record(const Operator& op, torch::jit::Stack& stack) {
     return fall_back(op, stack);
   }
   const std::shared_ptr<const Shapes> shapes = infer_shapes(op, arguments);
-  if (!shapes->compilable) return fall_back(op, stack);
+  if (!shapes->compilable || resizes_an_input(op, arguments, *shapes)) return fall_back(op, stack);
   if (op.writes) prepare_writes(op, arguments, *shapes);
 
   c10::SmallVector<Place, 8> places;

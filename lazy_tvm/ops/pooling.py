@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -252,13 +252,13 @@ def _adaptive_avg_pool_backward(rank: int, grad: Value, x: Value) -> Value:
     return _sums(shares, _adaptive(grad, x.shape[-rank:])).cast(x.dtype)
 
 
-for _rank in (2, 3):
-    for _name, _rule in {
-        "max_pool{}d_with_indices": _max_pool,
-        "max_pool{}d_with_indices_backward": _max_pool_backward,
-        "adaptive_max_pool{}d_backward": _max_pool_backward,
-        "avg_pool{}d": _avg_pool,
-        "avg_pool{}d_backward": _avg_pool_backward,
-        "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-    }.items():
-        lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))
+_RULES_BY_RANK: dict[str, Callable[..., Any]] = {
+    "max_pool{}d_with_indices": _max_pool,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "avg_pool{}d": _avg_pool,
+    "avg_pool{}d_backward": _avg_pool_backward,
+    "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
+}
+for _rank, (_name, _rule) in itertools.product((2, 3), _RULES_BY_RANK.items()):
+    lowers(getattr(aten, _name.format(_rank)).default)(functools.partial(_rule, _rank))

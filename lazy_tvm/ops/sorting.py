@@ -11,7 +11,7 @@ from lazy_tvm.graph.primitives import check, reduce, scan, smallest
 from lazy_tvm.graph.value import Value, constant, index_value, where
 from lazy_tvm.ops.indexing import at_least_1d, flat, pick_along, take_along
 from lazy_tvm.ops.promotion import Operand, promote, widen
-from lazy_tvm.ops.registry import aten, lowers
+from lazy_tvm.ops.registry import Mutation, aten, lowers
 
 _LARGEST_KEY = torch.iinfo(torch.int64).max
 Pair = tuple[Value, Value]
@@ -94,6 +94,12 @@ def _commonest(rows: Value) -> Value:
 @lowers(aten.mode.default)
 def mode(x: Value, dim: int = -1, keepdim: bool = False) -> Pair:
     return _select(x, dim, _commonest, keepdim)
+
+
+@lowers(aten.mode.values)
+def mode_into(x: Value, dim: int, keepdim: bool, **outs: Value) -> Mutation:
+    """PyTorch's own out= form refuses every device that it does not know."""
+    return Mutation(None, dict(zip(outs, mode(x, dim, keepdim), strict=True)))
 
 
 @lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)

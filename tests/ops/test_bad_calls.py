@@ -149,3 +149,10 @@ def test_complex_numbers_fall_back(fallbacks_allowed):
     found = (torch.fft.rfft(x.to("tvm")).conj() * 2j).imag
     torch.testing.assert_close(found.cpu(), (torch.fft.rfft(x).conj() * 2j).imag)
     assert "aten._fft_r2c" in lazy_tvm.metrics().fallbacks
+
+
+@pytest.mark.filterwarnings("ignore:An output with")
+def test_an_input_that_is_resized_is_read_first(fallbacks_allowed):
+    x, batches = torch.tensor([2.0]), torch.ones(2, 3, 3)
+    found = x.to("tvm").addbmm_(batches.to("tvm"), batches.to("tvm"))
+    assert found.tolist() == x.addbmm_(batches, batches).tolist()

@@ -95,6 +95,7 @@ LOSSES = {
     "huber": row(F.huber_loss, X, Y, reduction="none"),
     "kl": row(F.kl_div, X, Y.softmax(1), reduction="batchmean"),
     "margin": row(F.multi_margin_loss, X, LABELS, 2),
+    "multilabel": row(F.multilabel_margin_loss, X[:3, :3], PLACES % 4 - 1),
     "triplet": row(F.triplet_margin_loss, X, Y, randn(4, 7)),
     "cdist": row(torch.cdist, X, Y[:3], 1.5),
     "pdist": row(F.pdist, X),
@@ -170,6 +171,7 @@ WITHOUT_GRADIENTS = {
         ),
         *(X, Y[0], Y[1].abs(), Y, Y[2], Y[3]),
     ),
+    "mode out": row(lambda x, a, b: torch.mode(x, out=(a, b)), X, X[:0, 0], ROWS[:0]),
     "out": row(lambda x, a, b: torch.topk(x, 2, out=(a, b)), X, X[:0, 0], ROWS[:0]),
 }
 

@@ -46,7 +46,8 @@ UNARY = (
 BINARY = named(
     torch,
     "add sub mul div floor_divide remainder fmod pow atan2 hypot copysign nextafter maximum "
-    "minimum fmax fmin eq ne lt le gt ge logaddexp logaddexp2 xlogy heaviside logical_and logical_xor",
+    "minimum fmax fmin eq ne lt le gt ge logaddexp logaddexp2 xlogy heaviside "
+    "logical_and logical_xor",
 ) | {"trunc divide": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 # Between the two zeros, eager's own choice depends on rounding, or on how its loop is vectorised.
 EITHER_ZERO = {
