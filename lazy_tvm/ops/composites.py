@@ -8,7 +8,7 @@ from torch import Tensor
 from lazy_tvm.graph.value import HALVES
 from lazy_tvm.ops.registry import aten, decomposes
 
-_MEAN = 1
+_NONE, _MEAN = 0, 1
 
 
 @decomposes(aten.addbmm.default)
@@ -20,17 +20,36 @@ def addbmm(x: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+def _margins(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The labels; which classes they name; and by how much each label trails each other class.
+
+    A row of `target` lists its classes up to the first -1.
+    """
+    scores, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    torch._assert_async(((labels >= -1) & (labels < scores.shape[1])).all())
+    listed, labels = ((labels < 0).cumsum(1) == 0)[:, :, None], labels.clamp_min(0)
+    named = (listed & (labels[:, :, None] == torch.arange(scores.shape[1]))).any(1)
+    excess = 1 - scores.gather(1, labels)[:, :, None] + scores[:, None]
+    return labels, named, torch.where((excess > 0) & listed & ~named[:, None], excess, 0)
+
+
+@decomposes(aten.multilabel_margin_loss_forward.default)
+def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's decomposition counts the entries after the end of a list too."""
+    _, named, excess = _margins(x, target)
+    losses = excess.sum((1, 2)) / excess.shape[2]
+    if reduction != _NONE:
+        losses = losses.mean() if reduction == _MEAN else losses.sum()
+    return losses, named.to(x.dtype).reshape(target.shape)
+
+
 @decomposes(aten.multilabel_margin_loss_backward.default)
 def multilabel_margin_loss_backward(
     grad: Tensor, x: Tensor, target: Tensor, reduction: int, is_target: Tensor
 ) -> Tensor:
-    """Each row of `target` lists its classes, up to the first negative entry."""
-    scores, labels, is_target = (torch.atleast_2d(each) for each in (x, target, is_target))
-    listed, labels = (labels < 0).cumsum(1) == 0, labels.clamp_min(0)
-    excess = 1 - scores.gather(1, labels)[:, :, None] + scores[:, None]
-    active = (excess > 0) & listed[:, :, None] & (is_target == 0)[:, None]
-    counts = active.sum(1).scatter_add(1, labels, -active.sum(2))
-    share = grad.reshape(-1, 1) / (x.numel() if reduction == _MEAN else scores.shape[1])
+    labels, _, excess = _margins(x, target)
+    counts = (excess > 0).sum(1).scatter_add(1, labels, -(excess > 0).sum(2))
+    share = grad.reshape(-1, 1) / (x.numel() if reduction == _MEAN else excess.shape[2])
     return (counts * share).reshape(x.shape)
 
 
