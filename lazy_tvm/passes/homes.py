@@ -34,7 +34,9 @@ def assign_homes(graph: Graph) -> Homes:
 
     def take_base(node: Value, allowed_input: Value | None) -> Value:
         base = node.inputs[0]
-        if base in claimed or (base.op == "input" and base is not allowed_input):
+        # A constant is filled in anew for each: copies of one would all have to be made first.
+        foreign = base.op == "const" or (base.op == "input" and base is not allowed_input)
+        if base in claimed or foreign:
             base = copy_of(base, base.strides)
             node.inputs = (base, *node.inputs[1:])
         claimed.add(base)

@@ -224,7 +224,13 @@ def test_fsdp2(ranks):
 
 def fsdp_memory(rank, size):
     layers, width = 16, 256
-    model = sharded(nn.Sequential(*(nn.Linear(width, width, k % 2) for k in range(layers))))
+    # One weight fills a gather's buffer as a select. Several are scattered into it.
+    small = (nn.Linear(width, width // 4), nn.Linear(width // 4, width))
+    model = nn.Sequential()
+    for k in range(layers):
+        parts = [nn.Linear(width, width, False)] if k % 2 else copy.deepcopy(small + small)
+        model.append(fully_shard(nn.Sequential(*parts)))
+    fully_shard(model)
     lazy_tvm.synchronize()
     torch.tvm.empty_cache()
     torch.tvm.reset_peak_memory_stats()
