@@ -2,9 +2,9 @@
 
     programs.py [--first SEED] [--count N]
 
-A program is Python source, with a few statements to a line. It is run once for each variant: `pick` gives each
-variant its own scalars and offsets, so that later runs meet the plans of the first. In the last
-variant `risky` gives a bad index. Floats hold small whole numbers, so every comparison is exact.
+A program is a list of lines of Python, run once for each variant. `pick` gives each variant its own
+scalars and offsets, so that later runs meet the plans of the first. In the last variant `risky`
+gives a bad index. Floats hold small whole numbers, so every comparison is exact.
 """
 
 import argparse

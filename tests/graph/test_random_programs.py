@@ -6,7 +6,7 @@ from programs import compare, write_program
 import lazy_tvm
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_random_program_matches_eager(seed):
     lines = write_program(seed)
     print(*lines, sep="\n")

@@ -56,27 +56,30 @@ def test_ctrl_c_during_a_run_loses_nothing():
     assert y.tolist() == [2] * 3
 
 
-def test_exit_with_minutes_of_work_pending():
+def test_exit_does_not_wait_for_the_work_pending():
     result = run_script(
         """
-        import threading, torch, lazy_tvm
-        lazy_tvm.config.max_queued_steps = 2000
-        x = torch.ones(4096, 4096).to("tvm")
+        import atexit, threading, torch
+        atexit.register(lambda: print(lazy_tvm.metrics().kernel_launches))
+        import lazy_tvm
+        lazy_tvm.config.max_queued_steps = 10_000
+        x = torch.ones(1024, 1024).to("tvm")
 
         def step():
-            x.copy_(x @ x / 4096)
+            x.copy_(x @ x / 1024)
             lazy_tvm.mark_step()
 
         def wait_for_ever():
             while True:
                 lazy_tvm.synchronize()
 
-        for _ in range(1000):
+        for _ in range(5000):
             step()
         threading.Thread(target=wait_for_ever, daemon=True).start()
         """
     )
     assert result.stderr == ""
+    assert int(result.stdout) < 5000
 
 
 def test_exit_reports_an_unread_failure_and_later_handlers_can_read():
