@@ -50,6 +50,8 @@ class Stager:
         buffer = Buffer(value.dtype, value.numel)
         if value.op == "input":
             buffer.source = value.attr
+        elif value.numel == 0:  # an operand of a call; loops leave out the dim that is empty
+            self._empty(value, buffer)
         else:
             getattr(self, f"_{value.op}", self._map)(value, buffer)
         self.buffers[value] = buffer

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from eager import assert_matches_eager
 
+import lazy_tvm
+
 NOTHING, NO_IMAGES, ROWS = torch.zeros(0, 6), torch.zeros(0, 2, 4, 4), torch.randn(3, 6)
 NO_INDEX = torch.zeros(0, dtype=torch.int64)
 
@@ -78,3 +80,14 @@ def test_positions_past_two_to_the_31():
     column[-1], row[-2] = 1, 1
     found = (column.to("tvm") + row.to("tvm")).argmax()
     assert found.item() == column.numel() * row.numel() - 2
+
+
+def test_an_empty_operand_of_a_fallback_launches_nothing(fallbacks_allowed):
+    """A kernel that filled it would write past a buffer of no bytes."""
+    table = torch.randn(3, 64).to("tvm")
+    nothing = NO_INDEX.to("tvm").view(0, 1).expand(0, 500)
+    with torch.no_grad():
+        torch.embedding_renorm_(table, nothing, 1.0, float("inf"))
+    lazy_tvm.synchronize()
+    assert lazy_tvm.metrics().fallbacks == {"aten.embedding_renorm_": 1}
+    assert lazy_tvm.metrics().kernel_launches <= 1  # the copy of the result into the table
