@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, fields
+from typing import Any
 
 from lazy_tvm._extension import _C
 
@@ -37,7 +38,8 @@ class Metrics:
 
 def metrics() -> Metrics:
     """Counts since the process started, or since `reset_metrics`."""
-    own = {name: counts[name] for name in ("compiles", "disk_hits", "kernels_built")}
+    names = ("compiles", "disk_hits", "kernels_built")
+    own: dict[str, Any] = {name: counts[name] for name in names}
     return Metrics(**own, **_C.read_metrics(False))
 
 

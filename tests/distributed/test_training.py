@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as checkpoint
 import torch.nn.functional as F
+from eager import TOLERANCE
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -123,6 +124,31 @@ def test_ddp_overlaps_backward_and_reduces_without_a_copy(ranks):
     ranks.run(ddp_overlap)
 
 
+def uneven_inputs(rank, size):
+    model = DistributedDataParallel(network().to("tvm"))
+    with model.join():
+        train(model, size, rank, steps=range(2 + rank))
+    return model.module[0].weight.tolist()
+
+
+def test_ddp_with_ranks_that_run_out_of_batches(ranks):
+    first, *others = ranks.run(uneven_inputs)
+    assert first != network()[0].weight.tolist() and all(each == first for each in others)
+
+
+def in_the_background(rank, size):
+    lazy_tvm.config.strict, lazy_tvm.config.compile = False, "background"
+    reference = network(nn.GELU())
+    model = DistributedDataParallel(copy.deepcopy(reference).to("tvm"))
+    train(reference, size)
+    assert train(model, size, rank).collectives == {"c10d.allreduce_": 1}
+    assert_same_state(model, reference)
+
+
+def test_ddp_while_graphs_compile_in_the_background(own_ranks):
+    own_ranks.run(in_the_background)
+
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -220,6 +246,19 @@ def fsdp(rank, size):
 
 def test_fsdp2(ranks):
     ranks.run(fsdp)
+
+
+def fsdp_in_bfloat16(rank, size):
+    reference, model = network(), network()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    train(reference, size)
+    assert_steady(train(model, size, rank))
+    assert_same_state(model, reference, TOLERANCE[torch.bfloat16] / 4)
+
+
+def test_fsdp2_in_mixed_precision(ranks):
+    ranks.run(fsdp_in_bfloat16)
 
 
 def fsdp_memory(rank, size):
