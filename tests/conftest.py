@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-# Set before lazy_tvm is imported. A developer may name a cache folder, to keep kernels between runs.
+# Set before lazy_tvm is imported. A developer may name a folder, to keep kernels between runs.
 _cache = tempfile.TemporaryDirectory(prefix="lazy_tvm_tests_")
 os.environ.setdefault("LAZY_TVM_CACHE_DIR", _cache.name)
 os.environ["LAZY_TVM_STRICT"] = "1"
