@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from workloads import Apply, Workload, adamw, classify, next_token_loss, sgd
 
 
-def train_autoencoder() -> Workload:
+def train_denoiser() -> Workload:
     sizes = [1001, 333, 77, 333]
     layers = [
         layer
@@ -139,7 +139,7 @@ def infer_roberta() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     workload.__name__: workload
     for workload in (
-        train_autoencoder,
+        train_denoiser,
         train_vit,
         train_qwen,
         train_mobile,

@@ -28,6 +28,7 @@ import lazy_tvm  # noqa: E402
 
 UNDEFINED = ("empty", "new_empty", "resize_", "resize_as_")
 RANDOM = ("rand", "dropout", "rrelu", "fractional_max", "bernoulli", "multinomial", "gumbel")
+RANDOM += ("lowrank",)
 SAMPLERS = {"normal", "uniform", "cauchy", "exponential", "geometric", "log_normal"}
 SPARSE = ("sparse", "to_sparse")  # sparse layouts are not offered on the device
 TIES = {"sort", "topk", "kthvalue", "median", "nanmedian", "mode"}  # any tied index is right
@@ -37,7 +38,9 @@ TOLERANCE = {torch.float16: 2e-2, torch.bfloat16: 5e-2, torch.float32: 2e-4, tor
 
 def values_are_comparable(op, sample):
     unstable = op.name.startswith(UNDEFINED) or op.name in SAMPLERS
-    random_draw = any(word in op.name for word in RANDOM) or sample.kwargs.get("dropout_p", 0) > 0
+    by_position = op.name.endswith("multi_head_attention_forward")
+    dropout = sample.args[9] if by_position else sample.kwargs.get("dropout_p", 0)
+    random_draw = any(word in op.name for word in RANDOM) or dropout > 0
     return not (unstable or random_draw or op.has_nondeterministic_output)
 
 
