@@ -186,6 +186,16 @@ class Index(_Keyed):
     def leaves(self) -> Iterator[Leaf]:
         return (atom for form in self.forms() for atom in form.terms if isinstance(atom, Leaf))
 
+    def stride(self, id: int | None) -> int | None:
+        """The coefficient of one axis, if nothing else depends on it."""
+        found = 0
+        for atom, scale in self.terms.items():
+            if isinstance(atom, Axis):
+                found = scale if atom.id == id else found
+            elif not isinstance(atom, Gathered) and atom.inner.stride(id) != 0:
+                return None
+        return found
+
     def strides(self, rank: int) -> list[int] | None:
         """The coefficient of each axis, if there is nothing else."""
         strides = [0] * rank

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from lazy_tvm.graph.index import Axis, Index, axes, dense_strides, dot
+from lazy_tvm.graph.index import Index, axes, dense_strides, dot
 from lazy_tvm.graph.primitives import identity
 from lazy_tvm.passes.expression import Expression, sources_of, walk
 from lazy_tvm.passes.kernel import Kernel, Statement
@@ -39,24 +39,19 @@ Positions = Mapping[int, Register]
 Body = Callable[[Region, Positions, int, Register | None], None]
 
 
+def places_of(statements: Sequence[Statement]) -> list[tuple[int, Index]]:
+    """The pointer and index of every load and store."""
+    nodes = walk(s.expression for s in statements if s.expression)
+    loads = [node.attr for node in nodes if node.op == "load"]
+    return loads + [s.store for s in statements if s.store]
+
+
 def choose_lanes(statements: Sequence[Statement], vector: int | None, machine: Machine) -> int:
     nodes = walk(s.expression for s in statements if s.expression)
-    places = [node.attr[1] for node in nodes if node.op == "load"]
-    places += [s.store[1] for s in statements if s.store]
-    plain = all(stride_along(index, vector) in (0, 1) for index in places)
+    plain = all(index.stride(vector) in (0, 1) for _, index in places_of(statements))
     wide = any(s.dtype.itemsize == 8 for s in statements)
     paired = plain and not wide and len(nodes) <= _MOST_NODES_PAIRED
     return machine.vector_bytes // 4 * (2 if paired else 1)
-
-
-def stride_along(index: Index, id: int | None) -> int | None:
-    stride = 0
-    for atom, scale in index.terms.items():
-        if isinstance(atom, Axis):
-            stride = scale if atom.id == id else stride
-        elif any(isinstance(leaf, Axis) and leaf.id == id for leaf in Index(0, {atom: 1}).leaves()):
-            return None
-    return stride
 
 
 class _Loops:

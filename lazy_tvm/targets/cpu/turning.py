@@ -13,7 +13,6 @@ from lazy_tvm.graph.index import Gathered
 from lazy_tvm.passes.expression import Expression, walk
 from lazy_tvm.passes.kernel import Kernel
 from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
-from lazy_tvm.targets.cpu.loops import stride_along
 from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.tir import Memory, Register
 from lazy_tvm.targets.cpu.transpose import transpose
@@ -35,10 +34,10 @@ def find_band(kernel: Kernel, machine: Machine) -> tuple[int, list[Expression]] 
         (id, node)
         for node in walk(s.expression for s in statements if s.expression)
         if node.op == "load" and node.dtype.itemsize == 4
-        if stride_along(node.attr[1], last) not in (0, 1, -1)
+        if node.attr[1].stride(last) not in (0, 1, -1)
         if not any(isinstance(leaf, Gathered) for leaf in node.attr[1].leaves())
         for id in range(last)
-        if extents[id] >= _LEAST_ROWS and stride_along(node.attr[1], id) == 1
+        if extents[id] >= _LEAST_ROWS and node.attr[1].stride(id) == 1
     ]
     if not crossing or len(crossing) > _MOST_TURNED:
         return None

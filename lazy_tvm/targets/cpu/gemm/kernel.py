@@ -11,14 +11,13 @@ import math
 from collections.abc import Callable
 
 from lazy_tvm.graph.index import Gathered, Index
-from lazy_tvm.passes.expression import walk
 from lazy_tvm.passes.kernel import Kernel, Product
 from lazy_tvm.passes.stage import BATCH, COLUMNS, DEPTH, ROWS
 from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
 from lazy_tvm.targets.cpu.gemm.blocking import Blocking, Sizes, slice_length, tile_height
 from lazy_tvm.targets.cpu.gemm.operands import Block, Left, Right
 from lazy_tvm.targets.cpu.gemm.prefetch import LEAST_PREFETCHED_BYTES, Prefetcher, Stream
-from lazy_tvm.targets.cpu.loops import choose_lanes, stride_along
+from lazy_tvm.targets.cpu.loops import choose_lanes, places_of
 from lazy_tvm.targets.cpu.machine import Machine
 from lazy_tvm.targets.cpu.scalar_ops import register_type
 from lazy_tvm.targets.cpu.tir import Register, Variable
@@ -130,10 +129,6 @@ class _Gemm:
 
     def _epilogue_streams(self, block: Block, row: Register, last: Register) -> list[Stream]:
         """Before the last slice, each names the same few lines over and over."""
-        statements = self.kernel.statements
-        nodes = walk(s.expression for s in statements if s.expression)
-        places = [node.attr for node in nodes if node.op == "load"]
-        places += [s.store for s in statements if s.store]
 
         def stream(pointer: int, index: Index) -> Stream:
             def start(r: Register) -> Register:
@@ -145,8 +140,8 @@ class _Gemm:
 
         return [
             stream(pointer, index)
-            for pointer, index in dict.fromkeys(places)
-            if stride_along(index, self.vector) == 1
+            for pointer, index in dict.fromkeys(places_of(self.kernel.statements))
+            if index.stride(self.vector) == 1
             and not any(isinstance(leaf, Gathered) for leaf in index.leaves())
             and (index.high - index.low) * self.kernel.pointers[pointer].itemsize
             >= LEAST_PREFETCHED_BYTES

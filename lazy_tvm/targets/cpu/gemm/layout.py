@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from lazy_tvm.graph.index import Axis, Index
+from lazy_tvm.graph.index import Index
 from lazy_tvm.graph.layout import memory_order
 from lazy_tvm.graph.primitives import copy_of, stored
 from lazy_tvm.graph.value import Value
@@ -39,14 +39,10 @@ def transposed_at_once(extents: Sequence[int], strides: Sequence[int], lanes: in
     return max(count for count in range(1, lanes + 1) if run % count == 0)
 
 
-def _plain_strides(index: Index, ids: range) -> list[int] | None:
+def plain_strides(index: Index, ids: Sequence[int]) -> list[int] | None:
     """The strides of some axes, if nothing but a stride depends on them."""
-    _, *nested = index.forms()
-    leaves = (leaf for form in nested for leaf in form.leaves())
-    if any(isinstance(leaf, Axis) and leaf.id in ids for leaf in leaves):
-        return None
-    scales = {atom.id: scale for atom, scale in index.terms.items() if isinstance(atom, Axis)}
-    return [scales.get(id, 0) for id in ids]
+    strides = [stride for id in ids if (stride := index.stride(id)) is not None]
+    return strides if len(strides) == len(ids) else None
 
 
 def _in_panels(b: Value, batch: int, width: int) -> Value:
@@ -75,9 +71,9 @@ def _prepare(value: Value, reused: bool, machine: Machine) -> None:
     (a, b), (batch, depth) = value.inputs, value.attr
     itemsize, first = value.dtype.itemsize, a.rank - depth
     width = panel_width(b.shape[-1], itemsize, machine)
-    if _plain_strides(a.address()[1], range(first, a.rank)) is None:
+    if plain_strides(a.address()[1], range(first, a.rank)) is None:
         a = stored(a)
-    strides = _plain_strides(b.address()[1], range(batch, b.rank))
+    strides = plain_strides(b.address()[1], range(batch, b.rank))
     extents, few_rows = b.shape[batch:-1], math.prod(a.shape[batch:first]) < _FEW_ROWS
 
     if strides and strides[-1] == 1:

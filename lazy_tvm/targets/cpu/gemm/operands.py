@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lazy_tvm.graph.index import Axis, Index, axis
+from lazy_tvm.graph.index import Index, axis
 from lazy_tvm.passes.kernel import Product
 from lazy_tvm.passes.stage import BATCH, COLUMNS, DEPTH, ROWS
 from lazy_tvm.targets.cpu.frame import Arguments, Frame, decode
 from lazy_tvm.targets.cpu.gemm.blocking import COPIED, FETCHED, TRANSPOSED, Blocking, Sizes
-from lazy_tvm.targets.cpu.gemm.layout import contiguous_run, transposed_at_once
+from lazy_tvm.targets.cpu.gemm.layout import contiguous_run, plain_strides, transposed_at_once
 from lazy_tvm.targets.cpu.gemm.prefetch import LEAST_PREFETCHED_BYTES, LINE, Stream
 from lazy_tvm.targets.cpu.tir import Register
 from lazy_tvm.targets.cpu.transpose import transpose, widened
@@ -49,14 +49,15 @@ class _Operand:
         return [extent for own, extent in self._loops if own == part]
 
     def strides(self, part: int) -> list[int]:
-        scales = {a.id: scale for a, scale in self.index.terms.items() if isinstance(a, Axis)}
-        return [scales.get(id, 0) for id in self.ids(part)]
+        """Of a part that layout.py has made plain."""
+        strides = plain_strides(self.index, self.ids(part))
+        assert strides is not None
+        return strides
 
     def step(self, part: int) -> int | None:
         """The one stride that runs through all of a part, if there is one."""
-        extents, strides = self.extents(part), self.strides(part)
-        nested = [leaf for form in list(self.index.forms())[1:] for leaf in form.leaves()]
-        if any(isinstance(leaf, Axis) and leaf.id in self.ids(part) for leaf in nested):
+        extents, strides = self.extents(part), plain_strides(self.index, self.ids(part))
+        if strides is None:
             return None
         whole = contiguous_run(extents, strides, strides[-1]) == math.prod(extents)
         return strides[-1] if whole else None
